@@ -14,7 +14,9 @@ LAB_HOSTS = ("localhost", "127.0.0.1", "10.200.0.1")
 
 
 def key_pem(key):
-    return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
 
 
 def subject(common_name, organization=None):
@@ -33,7 +35,9 @@ def _alternative_name(host):
 class Certificate:
     """A key and its certificate, written to FOLDER/NAME.key and FOLDER/NAME.crt."""
 
-    def __init__(self, folder, name, *, signer=None, ca=False, hosts=(), key=None, name_in_subject=None, life=None, extensions=()):
+    def __init__(
+        self, folder, name, *, signer=None, ca=False, hosts=(), key=None, name_in_subject=None, life=None, extensions=()
+    ):
         self.key = key or ec.generate_private_key(ec.SECP256R1())
         own_name = name_in_subject or subject(name)
         signing_key = signer.key if signer else self.key
