@@ -1,0 +1,40 @@
+PYTHON ?= python3
+WORKERS ?= 3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check -c constraints.txt
+
+.PHONY: test lint demo bench chaos dist protos
+
+test: .venv/.with-test
+	$(BIN)/python -m tests.lab.tools
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+lint: .venv/.with-test .venv/.with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/.with-test
+	$(BIN)/python -m tests.demo
+
+bench: .venv/.with-test
+	$(BIN)/python -m tests.bench $(ONLY)
+
+chaos: .venv/.with-test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+dist: .venv/.with-test
+	$(BIN)/python deploy/bundle/build.py
+
+protos: .venv/.with-test .venv/.with-lint
+	$(BIN)/python protos/generate.py
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra. Even an editable install copies the scripts in plugins/bin.
+.venv/.with-%: pyproject.toml constraints.txt $(wildcard plugins/bin/*) | $(BIN)/pip
+	$(INSTALL) -e '.[$*]'
+	touch $@

@@ -1,0 +1,110 @@
+"""The real programs that the tests drive.
+
+python -m tests.lab.tools [NAME...]    installs some, or all, ahead of time
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.lab import seal
+
+FOLDER = seal.CHECKOUT / ".tools"
+
+# Each group is installed on its own, so that a job downloads only what it uses.
+PACKAGES = {
+    "kubernetes": ["etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-node==1.34.3", "kubernetes-client==1.34.3"],
+    "buf": ["buf==1.66.0"],
+    "go": ["go-nocgo==1.26.3"],
+    "grpcurl": ["grpcurl==1.9.3"],
+    "kubelogin": ["kubelogin==0.2.16"],
+    "prometheus": ["prometheus==2.34.0"],
+    "rclone": ["rclone==1.73.3"],
+    "vault": ["vault==2.0.1"],
+}
+GROUPS = dict.fromkeys(["etcd", "kube-apiserver", "kube-controller-manager", "kubelet", "kubectl"], "kubernetes")
+
+
+def tool(name):
+    """The path of a program from conda-forge, installed on first use."""
+    if name == "promtool":  # conda-forge's prometheus lacks it
+        return system_tool(name, "prometheus")
+    install(name)
+    return FOLDER / GROUPS.get(name, name) / "bin" / name
+
+
+def install(*names):
+    """Installs the named programs or groups; all of them if none is named."""
+    for group in dict.fromkeys(GROUPS.get(name, name) for name in names or PACKAGES):
+        if group not in PACKAGES:
+            raise LookupError(f"no tool called {group}; there are {', '.join(sorted([*PACKAGES, *GROUPS]))}")
+        if _installed(group):
+            continue
+        if seal.is_sealed():
+            raise RuntimeError(f"the sealed lab has no network: first run `python -m tests.lab.tools {group}`")
+        # In a process of its own, because the installer's threads can crash an interpreter that is exiting.
+        subprocess.run([sys.executable, "-m", "tests.lab.tools", "--fetch", group], cwd=seal.CHECKOUT, check=True)
+
+
+def needs_root():
+    """Skips the running test unless it is root inside the lab's own namespaces."""
+    __tracebackhide__ = True
+    if not seal.is_sealed():
+        _skip("needs root: run `sudo make test`")
+
+
+def system_tool(name, debian_package):
+    """The path of a program from the system; skips the running test if there is none."""
+    __tracebackhide__ = True
+    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
+    if not path:
+        _skip(f"needs {name}: run `sudo apt-get install {debian_package}`")
+    return Path(path)
+
+
+def _skip(reason):
+    import pytest
+
+    __tracebackhide__ = True  # so that the skip is reported at the test's line
+    pytest.skip(reason, allow_module_level=True)
+
+
+def _stamp(group):
+    return FOLDER / group / ".installed"
+
+
+def _installed(group):
+    return _stamp(group).exists() and _stamp(group).read_text().split() == PACKAGES[group]
+
+
+async def _fetch(group):
+    import rattler
+
+    FOLDER.mkdir(exist_ok=True)
+    with open(FOLDER / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _installed(group):
+            return
+        print(f"Installing {', '.join(PACKAGES[group])} from conda-forge", file=sys.stderr, flush=True)
+        gateway = rattler.Gateway(FOLDER / ".cache/index", show_progress=True)
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], PACKAGES[group], gateway, virtual_packages=machine)
+        size = sum(record.size or 0 for record in records)
+        print(f"  downloading {size >> 20} MiB into {FOLDER / group}", file=sys.stderr, flush=True)
+        await rattler.install(records, FOLDER / group, FOLDER / ".cache/packages", show_progress=True)
+        _stamp(group).write_text("\n".join(PACKAGES[group]))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--fetch"]:
+        import asyncio
+
+        asyncio.run(_fetch(sys.argv[2]))
+        os._exit(0)
+    try:
+        install(*sys.argv[1:])
+    except (LookupError, subprocess.CalledProcessError) as error:
+        sys.exit(str(error))
