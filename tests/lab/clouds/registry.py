@@ -8,15 +8,21 @@ import platform
 import socket
 import subprocess
 import tarfile
+import threading
 import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 
+from aiohttp import web
+
 from tests.lab.clouds.acr import ISSUER
+from tests.lab.clouds.base import StandIn
 
 BUSYBOX = "/bin/busybox"
 APPLETS = ("cat", "echo", "sh", "sleep", "true", "wget")
 OCI = "application/vnd.oci.image"
+MANIFEST = f"{OCI}.manifest.v1+json"
 PUSHER = "lab-pusher"
 
 
@@ -35,6 +41,28 @@ def _busybox_layer():
     return buffer.getvalue()
 
 
+class _Notices(StandIn):
+    """Takes the registry's notifications, since its log does not name the user."""
+
+    def __init__(self):
+        super().__init__()
+        self.pulls = []
+        self.caught_up = threading.Event()
+
+    def routes(self):
+        return [web.post("/", self._receive)]
+
+    async def _receive(self, request, _params):
+        for event in (await request.json())["events"]:
+            if event["action"] != "pull" or event["target"]["mediaType"] != MANIFEST:
+                continue
+            if event["actor"]["name"] == PUSHER:
+                self.caught_up.set()
+            else:
+                self.pulls.append((event["actor"]["name"], event["target"]["repository"]))
+        return {}
+
+
 class Registry:
     """Runs inside a `with` block, which must lie within the Acr's."""
 
@@ -45,6 +73,7 @@ class Registry:
         self.folder.mkdir()
         self.log_file = self.folder / "log"
         self._tls = authority.issue(self.folder.name, hosts=[self.host])
+        self._notices, self._pushed = _Notices(), None
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=authority.client_context())
         )
@@ -59,24 +88,26 @@ class Registry:
 
     @property
     def pulls(self):
-        """(who, repository) for each manifest request that the registry itself authorized."""
-        lines = [line for line in self.log_file.read_text().split("\n")[:-1] if '"authorized request"' in line]
-        return [
-            (entry["auth.user.name"], entry["vars.name"])
-            for entry in map(json.loads, lines)
-            if "/manifests/" in entry["http.request.uri"] and entry["auth.user.name"] != PUSHER
-        ]
+        """(who, repository) for each manifest that the registry served. One pull may ask more than once."""
+        if self._pushed and self._process.poll() is None:
+            # Notices come late but in order: once that of a pull of our own is here, so are all before it.
+            self._notices.caught_up.clear()
+            repository, tag = self._pushed
+            self._send(repository, "GET", f"{self.url}/v2/{repository}/manifests/{tag}")
+            assert self._notices.caught_up.wait(10), "docker-registry sent no notice"
+        return list(self._notices.pulls)
+
+    def _send(self, repository, method, url, data=None, media_type="application/octet-stream"):
+        token = self.acr.access_token(PUSHER, self.address, [repository], ("pull", "push"))
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": media_type, "Accept": MANIFEST}
+        with self._opener.open(urllib.request.Request(url, data, headers, method=method), timeout=30) as reply:
+            return reply.headers["Location"]
 
     def push(self, name, command=("sleep", "86400")):
         """Push a busybox image as NAME[:TAG], and return the reference to pull."""
         repository, _, tag = name.partition(":")
         tag = tag or "latest"
-        token = self.acr.access_token(PUSHER, self.address, [repository], ("pull", "push"))
-
-        def send(method, url, data, media_type="application/octet-stream"):
-            headers = {"Authorization": f"Bearer {token}", "Content-Type": media_type}
-            with self._opener.open(urllib.request.Request(url, data, headers, method=method), timeout=30) as reply:
-                return reply.headers["Location"]
+        send = partial(self._send, repository)
 
         def upload(data, media_type):
             location = send("POST", f"{self.url}/v2/{repository}/blobs/uploads/", b"")
@@ -93,11 +124,12 @@ class Registry:
         }
         manifest = {
             "schemaVersion": 2,
-            "mediaType": f"{OCI}.manifest.v1+json",
+            "mediaType": MANIFEST,
             "config": upload(json.dumps(config).encode(), f"{OCI}.config.v1+json"),
             "layers": [upload(gzip.compress(layer, 1, mtime=0), f"{OCI}.layer.v1.tar+gzip")],
         }
-        send("PUT", f"{self.url}/v2/{repository}/manifests/{tag}", json.dumps(manifest).encode(), manifest["mediaType"])
+        send("PUT", f"{self.url}/v2/{repository}/manifests/{tag}", json.dumps(manifest).encode(), MANIFEST)
+        self._pushed = repository, tag
         return f"{self.address}/{repository}:{tag}"
 
     def _config(self):
@@ -105,10 +137,11 @@ class Registry:
         token = {"realm": self.acr.realm, "service": self.address, "issuer": ISSUER}
         return {
             "version": "0.1",
-            "log": {"level": "info", "formatter": "json", "accesslog": {"disabled": True}},
+            "log": {"level": "info", "accesslog": {"disabled": True}},
             "storage": {"filesystem": {"rootdirectory": str(self.folder / "data")}},
             "http": {"addr": self.address, "tls": tls},
             "auth": {"token": {**token, "rootcertbundle": str(self.acr.ca_file)}},
+            "notifications": {"endpoints": [{"name": "lab", "url": self._notices.url, "timeout": "5s"}]},
         }
 
     def _listens(self):
@@ -119,6 +152,7 @@ class Registry:
         with socket.create_server((self.host, self.port)) as probe:
             self.port = probe.getsockname()[1]
         self.acr.services.add(self.address)
+        self._notices.__enter__()
         config = self.folder / "config.yml"
         config.write_text(json.dumps(self._config()))
         with self.log_file.open("a") as log:
@@ -134,3 +168,4 @@ class Registry:
     def __exit__(self, *_):
         self._process.kill()
         self._process.wait()
+        self._notices.__exit__()

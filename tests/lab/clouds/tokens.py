@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -77,14 +78,21 @@ class TrustedKeys:
     def __init__(self, jwks):
         self._fetch = jwks if callable(jwks) else lambda: jwks
         self._keys = {}
+        self._fetching = threading.Lock()
 
-    async def verify(self, token):
-        if jwt.get_unverified_header(token).get("kid") not in self._keys:
+    def _learn(self, kid):
+        with self._fetching:
+            if kid in self._keys:
+                return
             try:
-                jwks = await asyncio.to_thread(self._fetch)
+                jwks = self._fetch()
             except Exception as error:
                 raise KeysUnreachable(str(error)) from error
             self._keys = {key["kid"]: jwt.PyJWK(key).key for key in jwks["keys"] if key["kty"] == "RSA"}
+
+    async def verify(self, token):
+        if (kid := jwt.get_unverified_header(token).get("kid")) not in self._keys:
+            await asyncio.to_thread(self._learn, kid)
         return _decode(token, self._keys)
 
 
