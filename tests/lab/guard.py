@@ -9,17 +9,17 @@ from pathlib import Path
 from tests.lab import seal
 
 HOOK_FOLDER = Path(__file__).with_name("guarded")
-CLOSED = "127.0.0.1:1"
+CLOSED_CLOUDS = {
+    "GCE_METADATA_HOST": "127.0.0.1:1",
+    "GCE_METADATA_IP": "127.0.0.1:1",
+    "AZURE_POD_IDENTITY_AUTHORITY_HOST": "http://127.0.0.1:1",
+    "AZURE_AUTHORITY_HOST": "https://127.0.0.1:1",
+}
 
 
 def clean_environment():
     """Points the cloud SDKs' defaults at a closed port. Some read these when they are imported."""
-    os.environ.update(
-        GCE_METADATA_HOST=CLOSED,
-        GCE_METADATA_IP=CLOSED,
-        AZURE_POD_IDENTITY_AUTHORITY_HOST=f"http://{CLOSED}",
-        AZURE_AUTHORITY_HOST=f"https://{CLOSED}",
-    )
+    os.environ.update(CLOSED_CLOUDS)
     for name in list(os.environ):
         if name.lower().endswith("_proxy"):
             del os.environ[name]

@@ -70,7 +70,8 @@ def _run(*argv):
         os.environ[cgroups.VARIABLE] = str(cgroup)
     try:
         _become_root_of_new_users()
-        linux.unshare(linux.NEW_NET | linux.NEW_PID)
+        # A host-network pod joins the UTS namespace too, which it may do only if the lab owns it.
+        linux.unshare(linux.NEW_NET | linux.NEW_PID | linux.NEW_UTS | linux.NEW_IPC)
         init = os.fork()
         if init == 0:
             cgroup = None
@@ -83,7 +84,7 @@ def _run(*argv):
 
 
 def _become_root_of_new_users():
-    """Keeps a kubelet from changing the host's sysctls. Only a process outside may map the range that runc needs."""
+    """Gives up root's capabilities over the host. Only a process outside may map the range that runc needs."""
     me, (wait, go) = os.getpid(), os.pipe()
     mapper = os.fork()
     if mapper == 0:
