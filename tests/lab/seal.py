@@ -134,9 +134,14 @@ def _cover_folders():
 
 def _supervise(child):
     """Passes signals on and reaps orphans until the child ends, and gives its status as a shell would."""
+
+    def pass_on(number, _):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, number)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the child too
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: os.kill(child, number))
+        signal.signal(number, pass_on)
     while True:
         pid, status = os.wait()
         if pid == child:
