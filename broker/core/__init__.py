@@ -1,0 +1,1 @@
+"""What every door and source shares: callers, policy, the cache and the one service call."""

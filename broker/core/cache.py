@@ -1,0 +1,119 @@
+"""Keeps credentials fresh: one mint in flight per key, renewal in the background, and backoff."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterable
+
+from broker.core import timing
+from broker.core.clock import Clock
+from broker.core.credential import Credential
+from broker.core.entries import Entries, Entry
+from broker.core.errors import BrokerError, Denied, NotYet, Refused
+from broker.core.source import Grant, Key
+
+# How long a caller waits for a better credential when a valid one is at hand.
+PATIENCE = 3.0
+# A younger credential is not minted again just because a client seems to have had it rejected.
+MIN_AGE_TO_REPLACE = 30.0
+
+
+class Cache:
+    def __init__(self, mint: Callable[[Grant], Awaitable[Credential]], entries: Entries, clock: Clock) -> None:
+        self._mint, self._entries, self._clock = mint, entries, clock
+        self._flights: set[asyncio.Task[None]] = set()
+
+    def entries(self) -> Iterable[Entry]:
+        return self._entries.all.values()
+
+    def entry(self, grant: Grant) -> Entry:
+        try:
+            entry = self._entries[grant.key]
+        except KeyError:
+            self._entries.add(entry := Entry(grant.key, grant.owner))
+        entry.grant, entry.used_at = grant, self._clock.monotonic()
+        return entry
+
+    async def get(self, entry: Entry, rejected: float | None = None) -> Credential:
+        now = self._clock.now()
+        held = entry.servable(now)
+        unwanted = held and held.issued_at == rejected and now - held.issued_at >= MIN_AGE_TO_REPLACE
+        if held and now < entry.renew_at and not unwanted:
+            return held
+
+        already_minting = entry.flight is not None
+        # `wait` leaves the mint running when this caller gives up.
+        if flight := self._start_mint(entry):
+            if not held:
+                await asyncio.wait([flight])
+            elif not already_minting and not entry.failures and (unwanted or self._worth_waiting(entry, held, now)):
+                await asyncio.wait([flight], timeout=PATIENCE)
+        if held := entry.servable(self._clock.now()):
+            return held
+        raise entry.error.again() if entry.error else NotYet("the credential lapsed while it was minted; ask again")
+
+    def drop(self, doomed: Callable[[Key], bool]) -> None:
+        for key in [key for key in self._entries.all if doomed(key)]:
+            self._entries.discard(key)
+
+    def renew_due(self) -> None:
+        self._entries.expire()
+        now, monotonic = self._clock.now(), self._clock.monotonic()
+        for entry in [entry for entry in self.entries() if now >= entry.renew_at or not entry.servable(now)]:
+            if self.is_kept_fresh(entry, monotonic):
+                self._start_mint(entry)
+
+    def is_kept_fresh(self, entry: Entry, monotonic: float) -> bool:
+        """Watched, or used within one lifetime: clients keep a token for most of its life before they ask again."""
+        if entry.watchers:
+            return entry.grant is not None and entry.grant.order.proof is None
+        if entry.grant is None or entry.grant.on_demand or entry.credential is None:
+            return False
+        return monotonic - entry.used_at <= entry.credential.lifetime
+
+    async def run(self) -> None:
+        try:
+            while True:
+                # Expiry is wall time, and no timer follows that across a suspend or a step.
+                await asyncio.sleep(timing.MIN_RENEWAL_INTERVAL)
+                self.renew_due()
+        finally:
+            for flight in self._flights:
+                flight.cancel()
+
+    @staticmethod
+    def _worth_waiting(entry: Entry, held: Credential, now: float) -> bool:
+        grant = entry.grant
+        return grant is not None and (grant.on_demand or held.expires_at - now < grant.offer.source.wanted_life)
+
+    def _start_mint(self, entry: Entry) -> asyncio.Task[None] | None:
+        if entry.flight is None and entry.grant and self._clock.monotonic() >= entry.retry_at:
+            self._entries.keep(entry)
+            entry.flight = asyncio.create_task(self._fill(entry, entry.grant))
+            self._flights.add(entry.flight)
+            entry.flight.add_done_callback(self._flights.discard)
+        return entry.flight
+
+    async def _fill(self, entry: Entry, grant: Grant) -> None:
+        try:
+            credential = await self._mint(grant)
+        except BrokerError as error:
+            self._record_failure(entry, error)
+        else:
+            entry.credential, entry.error, entry.failures = credential, None, 0
+            entry.renew_at = timing.renewal_time(
+                credential.issued_at, credential.expires_at, random.random(), grant.offer.source.wanted_life
+            )
+            entry.receivers.clear()
+        finally:
+            entry.flight = None
+        self._entries.save(entry)
+        entry.wake_watchers()
+
+    def _record_failure(self, entry: Entry, error: BrokerError) -> None:
+        entry.error, entry.failures = error.again(), entry.failures + 1
+        if isinstance(error, Refused | Denied):
+            entry.credential = None
+        # Callers who have nothing are failing, so they get to try sooner.
+        cap = 30.0 if entry.servable(self._clock.now()) else 10.0
+        wait = timing.backoff(entry.failures, random.random(), cap=cap, retry_after=error.retry_after)
+        entry.retry_at = self._clock.monotonic() + wait

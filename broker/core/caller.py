@@ -1,0 +1,82 @@
+"""Who is asking."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+
+class Pod(msgspec.Struct, frozen=True, gc=False):
+    """What nodecred keeps of a pod on this node. Labels and annotations are its author's text."""
+
+    uid: str
+    namespace: str
+    name: str
+    service_account: str = "default"
+    labels: Mapping[str, str] = {}
+    annotations: Mapping[str, str] = {}
+    images: tuple[str, ...] = ()
+    container_ids: tuple[str, ...] = ()
+    host_network: bool = False
+    # Secrets that it lists as volumes, and those that any container can see, by mount or environment.
+    volume_secrets: tuple[str, ...] = ()
+    exposed_secrets: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"pod {self.namespace}/{self.name}"
+
+    @property
+    def key(self) -> str:
+        return self.uid
+
+
+@dataclass(frozen=True, slots=True)
+class HostProcess:
+    uid: int
+    gid: int
+    unit: str | None = None
+    pid: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"host process uid={self.uid} gid={self.gid} unit={self.unit or '-'} pid={self.pid}"
+
+    @property
+    def key(self) -> str:
+        return f"{self.uid}:{self.gid}:{self.unit}"
+
+
+@dataclass(frozen=True, slots=True)
+class Stranger:
+    """Neither a host process nor a pod. It matches no rule."""
+
+    why: str
+    key: str = "stranger"
+
+    @property
+    def label(self) -> str:
+        return f"stranger ({self.why})"
+
+
+class Daemon:
+    """The daemon itself, acting on its own config: a sink, or one credential in a chain."""
+
+    label = key = "nodecred"
+
+    async def identify(self) -> "Caller":
+        return self
+
+
+DAEMON = Daemon()
+
+# Each has a `label` for people, and a `key` that is the same across its processes and connections.
+Caller = HostProcess | Pod | Stranger | Daemon
+
+
+class Peer(Protocol):
+    """The other end of a connection."""
+
+    async def identify(self) -> Caller:
+        """Raises `NotYet` when unsure."""

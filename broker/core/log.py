@@ -1,0 +1,52 @@
+"""Structured logs: one JSON object a line on stderr, with a constant message and the data in fields."""
+
+import contextlib
+import json
+import logging
+import sys
+import traceback
+from datetime import UTC, datetime
+
+
+def _write(level: str, message: str, fields: dict[str, object]) -> None:
+    line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "message": message}
+    # A full disk must not stop the node's credentials.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(json.dumps(line | fields, default=str) + "\n")
+
+
+def info(message: str, /, **fields: object) -> None:
+    _write("info", message, fields)
+
+
+def warning(message: str, /, **fields: object) -> None:
+    _write("warning", message, fields)
+
+
+def error(message: str, /, **fields: object) -> None:
+    _write("error", message, fields)
+
+
+def audit(event: str, /, **fields: object) -> None:
+    _write("audit", event, fields)
+
+
+def unexpected(exception: BaseException, /, **fields: object) -> None:
+    """Logs an exception's type and frames. Its text is left out, since it may quote a secret."""
+    frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(exception.__traceback__)]
+    error("unexpected error", type=type(exception).__name__, frames=frames[-8:], **fields)
+
+
+class _LibraryLogs(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Libraries put requests and replies in their messages, so only the place is kept.
+        place = {"logger": record.name, "at": f"{record.module}:{record.lineno}"}
+        if record.exc_info and record.exc_info[1]:
+            unexpected(record.exc_info[1], **place)
+        else:
+            warning("a library logged an error", **place)
+
+
+def capture_library_logs() -> None:
+    logging.basicConfig(level=logging.ERROR, handlers=[_LibraryLogs()], force=True)
+    logging.captureWarnings(True)

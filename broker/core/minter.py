@@ -1,0 +1,88 @@
+"""Every call to a source: bounded, timed, counted and audited."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import replace
+
+from prometheus_client import Counter, Histogram
+
+from broker.core import log, timing
+from broker.core.clock import Clock, rfc3339
+from broker.core.credential import Credential
+from broker.core.errors import BrokerError, UpstreamError
+from broker.core.source import Grant
+
+MINT_TIMEOUT = 20.0
+MAX_MINTS_AT_ONCE = 32
+MAX_TOKEN_LENGTH = 64 * 1024
+MAX_LIFETIME = 366 * 24 * 3600
+
+MINTS = Counter("nodecred_mints", "Calls to a credential's source.", ["credential", "result"])
+DURATION = Histogram(
+    "nodecred_mint_duration_seconds",
+    "How long a source took.",
+    ["credential"],
+    buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, MINT_TIMEOUT),
+)
+
+
+class Minter:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        # Both are per credential, so that a slow source never delays another.
+        self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_MINTS_AT_ONCE))
+        self._paused_until: dict[str, float] = {}
+
+    async def mint(self, grant: Grant) -> Credential:
+        name, started = grant.offer.name, self._clock.monotonic()
+        about: dict[str, object] = {"credential": name, "kind": grant.offer.kind}
+        if pod := grant.order.pod:
+            about |= {"pod": f"{pod.namespace}/{pod.name}", "pod_uid": pod.uid}
+        if grant.order.params:
+            about["params"] = dict(grant.order.params)
+        try:
+            credential = await self._call_source(grant)
+        except BrokerError as error:
+            MINTS.labels(name, error.result).inc()
+            log.audit("mint", **about, result=error.result, error=error.message, cause=error.cause)
+            raise
+        finally:
+            DURATION.labels(name).observe(self._clock.monotonic() - started)
+        MINTS.labels(name, "ok").inc()
+        log.audit("mint", **about, result="ok", expires_at=rfc3339(credential.expires_at), details=credential.details)
+        return credential
+
+    async def _call_source(self, grant: Grant) -> Credential:
+        offer = grant.offer
+        try:
+            async with asyncio.timeout(MINT_TIMEOUT), self._slots[offer.name]:
+                return self._checked(offer.name, await self._unless_throttled(grant))
+        except TimeoutError:
+            raise UpstreamError(f"{offer.name}: its upstream gave no answer in {MINT_TIMEOUT:g} s") from None
+        except BrokerError:
+            raise
+        except Exception as error:
+            log.unexpected(error, credential=offer.name)
+            raise UpstreamError(f"{offer.name}: the mint failed unexpectedly; see the daemon's log") from None
+
+    async def _unless_throttled(self, grant: Grant) -> Credential:
+        """One `Retry-After` holds for the whole credential, or a new scope would be a way around it."""
+        offer = grant.offer
+        wait = self._paused_until.get(offer.fingerprint, 0.0) - self._clock.monotonic()
+        if wait > 0:
+            raise UpstreamError(f"{offer.name}: its upstream asked us to wait {wait:.0f} s more", retry_after=wait)
+        try:
+            return await offer.source.mint(grant.order)
+        except BrokerError as error:
+            if error.retry_after:
+                wait = min(error.retry_after, timing.MAX_RETRY_AFTER)
+                self._paused_until[offer.fingerprint] = self._clock.monotonic() + wait
+            raise
+
+    def _checked(self, name: str, credential: Credential) -> Credential:
+        credential = replace(credential, issued_at=self._clock.now())
+        if not 0 < len(credential.token.reveal()) <= MAX_TOKEN_LENGTH or not credential.lifetime < MAX_LIFETIME:
+            raise UpstreamError(f"{name}: its upstream sent an empty or oversize token, or an absurd expiry")
+        if not timing.is_servable(credential, credential.issued_at):
+            raise UpstreamError(f"{name}: the new token has already expired by this node's clock; check the clock")
+        return credential

@@ -1,0 +1,104 @@
+"""What passes between a door, the cache and a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from broker.core.caller import Caller, Peer, Pod
+from broker.core.credential import Credential, Secret
+from broker.core.errors import BadRequest
+from broker.core.policy import Rule
+
+
+@dataclass(slots=True)
+class Request:
+    """What every door turns its wire format into."""
+
+    door: str
+    peer: Peer
+    name: str = ""
+    # The caller's own text, such as a scope. Only the source knows how to validate it.
+    params: Mapping[str, str] = field(default_factory=dict)
+    # In place of a name: the first credential of this kind that has something for the caller.
+    kind: str = ""
+    # In place of a name: works one out. It runs inside the service call, so its denials are audited too.
+    choose: "Callable[[Caller, Mapping[str, Offer]], Awaitable[Request]] | None" = None
+    # The pod that the credential is for, when that is not the caller.
+    pod: Pod | None = None
+    # A token that the caller passes on, as the kubelet does for an image pull.
+    proof: Secret | None = None
+    # The `issued_at` of a credential that the caller had and seems to have seen rejected.
+    rejected: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What to mint. Orders with the same pod and parameters share one credential."""
+
+    pod: Pod | None = None
+    params: Mapping[str, str] = field(default_factory=dict)
+    # Never part of the cache key. It will expire, so an order that has one is not renewed in the background.
+    proof: Secret | None = None
+
+
+ONE_FOR_ALL = Order()
+
+
+class Source(ABC):
+    """Mints one configured credential. It knows nothing of caching, retries or doors."""
+
+    # Minted only when someone asks, never in the background.
+    on_demand = False
+    # Clients refresh below some remaining life; renew early enough to stay above this.
+    wanted_life = 0.0
+
+    async def order(self, request: Request, caller: Caller) -> Order:
+        """Validates the request of a caller that `allow` admits. It runs on every request, so it must be quick."""
+        if request.params:
+            raise BadRequest(f"{request.name} takes no parameters")
+        return ONE_FOR_ALL
+
+    @abstractmethod
+    async def mint(self, order: Order) -> Credential:
+        """Raises `Refused` for a definite no, and `UpstreamError` for trouble that may pass."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Releases connections and threads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A credential in the running config."""
+
+    name: str
+    kind: str
+    allow: tuple[Rule, ...]
+    source: Source
+    # Changes with every setting that what is minted depends on.
+    fingerprint: str
+
+
+class Key(NamedTuple):
+    name: str
+    fingerprint: str
+    pod_uid: str
+    params: tuple[tuple[str, str], ...]
+
+
+class Grant:
+    """An order that policy has admitted."""
+
+    __slots__ = ("caller", "key", "offer", "order", "owner")
+
+    def __init__(self, offer: Offer, order: Order, caller: Caller) -> None:
+        self.offer, self.order, self.caller = offer, order, caller
+        pod_uid = order.pod.uid if order.pod else ""
+        params = tuple(sorted(order.params.items())) if order.params else ()
+        self.key = Key(offer.name, offer.fingerprint, pod_uid, params)
+        # Whose quota a new cache entry counts against. The config alone bounds those with no pod or parameters.
+        self.owner = pod_uid or (caller.key if params else "")
+
+    @property
+    def on_demand(self) -> bool:
+        return self.offer.source.on_demand or self.order.proof is not None

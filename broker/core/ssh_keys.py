@@ -1,0 +1,54 @@
+"""SSH key files and fingerprints."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+from broker.core.errors import SetupError
+from broker.core.files import read_text
+
+PrivateKey = ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+PublicKey = ed25519.Ed25519PublicKey | ec.EllipticCurvePublicKey | rsa.RSAPublicKey
+
+
+def parse_private_key(text: str, origin: object) -> PrivateKey:
+    """In OpenSSH's format or in PEM."""
+    load = serialization.load_ssh_private_key if "OPENSSH PRIVATE" in text else serialization.load_pem_private_key
+    try:
+        key = load(text.encode(), None)
+    except TypeError:
+        raise SetupError(f"{origin} is encrypted; remove the passphrase with ssh-keygen -p") from None
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, PrivateKey):
+        raise SetupError(f"{origin} is not an Ed25519, ECDSA or RSA private key; is it the .pub file?")
+    return key
+
+
+def read_private_key(path: Path) -> PrivateKey:
+    key = parse_private_key(read_text(path), path)
+    refuse_if_world_readable(path)
+    return key
+
+
+def refuse_if_world_readable(path: Path) -> None:
+    if path.stat().st_mode & 0o004:
+        raise SetupError(f"{path} is world-readable; run chmod 600 on it")
+
+
+def public_line(key: PublicKey) -> str:
+    """TYPE BASE64, as in a .pub file."""
+    return key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+
+
+def wire_format(key: PublicKey) -> bytes:
+    return base64.b64decode(public_line(key).split()[1])
+
+
+def fingerprint(key: PublicKey) -> str:
+    """As `ssh-keygen -l` prints it."""
+    return "SHA256:" + base64.b64encode(hashlib.sha256(wire_format(key)).digest()).decode().rstrip("=")

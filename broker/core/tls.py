@@ -1,0 +1,27 @@
+"""Which servers to trust."""
+
+import ssl
+from pathlib import Path
+
+from broker.core.errors import SetupError
+from broker.core.files import Watched, read_text
+
+
+def trusting(ca_pem: str | None, origin: object) -> ssl.SSLContext:
+    """A client context that trusts these CAs alone, or with None the system's."""
+    try:
+        if ca_pem is not None and "-----BEGIN" not in ca_pem:
+            raise ValueError
+        # Bundles carry names in comments, and the ssl module takes ASCII only.
+        context = ssl.create_default_context(cadata=ca_pem and ca_pem.encode("ascii", "ignore").decode())
+    except (ssl.SSLError, ValueError):
+        raise SetupError(f"{origin} holds no PEM certificate") from None
+    # Python 3.13 turns this on, and it rejects the CAs of many older clusters. Chain and host are still checked.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def watched_context(ca_file: Path | None) -> Watched[ssl.SSLContext]:
+    if ca_file is None:
+        return Watched(lambda: trusting(None, "the system's trust store"))
+    return Watched(lambda: trusting(read_text(ca_file), ca_file), ca_file)

@@ -1,0 +1,1 @@
+"""The few Kubernetes API calls that nodecred makes."""

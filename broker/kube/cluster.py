@@ -1,0 +1,134 @@
+"""Calls to one API server."""
+
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from broker import __version__
+from broker.core import retry_after
+from broker.core.credential import Credential, Secret
+from broker.core.errors import UpstreamError
+from broker.kube.login import ClusterConfig, watched_login
+
+MAX_CONNECTIONS = 64
+MAX_REPLY_BYTES = 128 * 2**20
+TIMEOUT = aiohttp.ClientTimeout(total=15, sock_connect=5)
+
+T = TypeVar("T")
+# Takes a credential's name, and the `issued_at` of a token of it that was rejected.
+Chain = Callable[[str, float | None], Awaitable[Credential]]
+
+
+class ApiError(UpstreamError):
+    """The API server answered, with this HTTP status."""
+
+    status = 0
+
+
+class _Status(msgspec.Struct):
+    message: str
+
+
+class Cluster:
+    def __init__(self, name: str, config: ClusterConfig, chain: Chain | None = None) -> None:
+        self.name, self.config = name, config
+        self.login = watched_login(config)
+        self._chain = chain
+        self._rejected: float | None = None
+        self._session: aiohttp.ClientSession | None = None
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        reply_type: type[T],
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        as_token: Secret | None = None,
+    ) -> T:
+        """`path` is used as it is, so validate every name in it. A PATCH is a JSON merge patch."""
+        async with self.open(method, path, body, params=params, as_token=as_token) as reply:
+            return msgspec.json.decode(await self._read(reply), type=reply_type)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        as_token: Secret | None = None,
+        timeout: aiohttp.ClientTimeout = TIMEOUT,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful reply. Whatever goes wrong, in reading it too, comes out as a `BrokerError`."""
+        if self.config.kubeconfig and not self.config.kubeconfig.exists():
+            raise UpstreamError(f"cluster {self.name}: {self.config.kubeconfig} does not exist yet")
+        login, chained = self.login.get(), None
+        if self._chain and self.config.token_from and not as_token:
+            chained = await self._chain(self.config.token_from, self._rejected)
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        if token := as_token or (chained.token if chained else login.token()):
+            headers["Authorization"] = f"Bearer {token.reveal()}"
+        try:
+            # The pool is keyed by context, so a rotated certificate gets new connections.
+            async with self._pool().request(
+                method,
+                login.server + path,
+                params=params,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                ssl=(login.anonymous_tls if as_token else login.tls).get(),
+                server_hostname=login.server_name,
+                allow_redirects=False,
+                timeout=timeout,
+            ) as reply:
+                if reply.status == 401 and chained:
+                    self._rejected = chained.issued_at
+                if reply.status >= 300:
+                    raise await self._refusal(reply)
+                yield reply
+        except ssl.SSLCertVerificationError:
+            raise UpstreamError(f"cluster {self.name}: {login.server} is not trusted; check its CA and name") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            problem = f"cluster {self.name}: no answer from {login.server} ({type(error).__name__})"
+            raise UpstreamError(problem) from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise UpstreamError(
+                f"cluster {self.name}: {login.server} sent something other than the API's JSON"
+            ) from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _pool(self) -> aiohttp.ClientSession:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS),
+            headers={"User-Agent": f"nodecred/{__version__}", "Accept": "application/json"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self._session
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytearray:
+        content = bytearray()
+        async for chunk in reply.content.iter_any():
+            content += chunk
+            if len(content) > MAX_REPLY_BYTES:
+                raise UpstreamError(f"cluster {self.name}: a reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        return content
+
+    async def _refusal(self, reply: aiohttp.ClientResponse) -> ApiError:
+        try:
+            message = msgspec.json.decode(await self._read(reply), type=_Status).message
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            message = "no reason given"
+        wait = retry_after.seconds(reply.headers.get("Retry-After"))
+        error = ApiError(f"cluster {self.name} answered {reply.status}: {message}", retry_after=wait)
+        error.status = reply.status
+        return error

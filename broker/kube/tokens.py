@@ -1,0 +1,47 @@
+"""The TokenRequest API."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from broker.core.caller import Pod
+from broker.core.credential import Credential, Secret
+from broker.core.errors import NotYet, Refused
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Fields
+
+# Asked for exactly this, a server may grant a year and report an hour.
+_EXTENDED_LIFETIME = 3607
+
+
+class _Granted(Fields):
+    token: str
+    expiration_timestamp: datetime
+
+
+class _Reply(Fields):
+    status: _Granted
+
+
+async def request_token(
+    cluster: Cluster,
+    namespace: str,
+    account: str,
+    lifetime: float,
+    audiences: Sequence[str] = (),
+    bound_to: Pod | None = None,
+) -> Credential:
+    seconds = 3600 if int(lifetime) == _EXTENDED_LIFETIME else int(lifetime)
+    spec: dict[str, object] = {"expirationSeconds": seconds, "audiences": audiences}
+    if bound_to:
+        spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Pod", "name": bound_to.name, "uid": bound_to.uid}
+    path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+    try:
+        granted = (await cluster.call("POST", path, _Reply, {"spec": spec})).status
+    except ApiError as error:
+        if bound_to and (error.status == 404 or "no relationship found" in error.message):
+            raise NotYet(f"the API server does not know {bound_to.label} or its account yet; ask again") from None
+        if error.status in (400, 403, 404, 409, 422):
+            raise Refused(f"no token for {namespace}/{account}: {error.message}; see nodecred doctor") from None
+        raise
+    # The server may grant less than was asked.
+    return Credential(Secret(granted.token), granted.expiration_timestamp.timestamp())

@@ -1,0 +1,134 @@
+"""List, then watch, for ever."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Generic, Protocol, TypeVar
+
+import aiohttp
+import msgspec
+
+from broker.core import log
+from broker.core.errors import BrokerError, UpstreamError
+from broker.core.timing import backoff
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Fields, Object
+
+PAGE_SIZE = 250
+MAX_EVENT_BYTES = 8 * 2**20
+# Each watch is short, so that a connection which died in silence is soon noticed.
+WATCH_SECONDS = (240, 300)
+MAX_BACKOFF = 5.0
+
+T = TypeVar("T", bound=Object)
+
+
+class Observer(Protocol[T]):
+    def listed(self, items: list[T]) -> None:
+        """Everything that exists. It is called only after a whole, successful list."""
+
+    def changed(self, item: T) -> None: ...
+
+    def deleted(self, item: T) -> None: ...
+
+
+class _PageMetadata(Fields):
+    resource_version: str
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Fields):
+    metadata: _PageMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(Fields):
+    type: str
+    object: msgspec.Raw
+
+
+async def list_all(
+    cluster: Cluster, path: str, item_type: type[T], selectors: Mapping[str, str]
+) -> tuple[list[T], str]:
+    """The items, and the version to watch from."""
+    items: list[T] = []
+    params = {**selectors, "limit": str(PAGE_SIZE)}
+    while True:
+        page = await cluster.call("GET", path, _Page, params=params)
+        try:
+            items += [msgspec.json.decode(item, type=item_type) for item in page.items or ()]
+        except msgspec.DecodeError:
+            raise UpstreamError(f"cluster {cluster.name}: {path} listed something of another shape") from None
+        if not page.metadata.next_page:
+            return items, page.metadata.resource_version
+        params["continue"] = page.metadata.next_page
+
+
+class Watch(Generic[T]):
+    def __init__(
+        self, cluster: Cluster, path: str, item_type: type[T], observer: Observer[T], selectors: Mapping[str, str]
+    ) -> None:
+        self._cluster, self._path, self._item_type = cluster, path, item_type
+        self._observer, self._selectors = observer, selectors
+        self._version = ""
+        # Why the observer's view may be behind, or "" while it is live.
+        self.problem = "not listed yet"
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            started, retry_after = time.monotonic(), None
+            try:
+                if not self._version:
+                    items, self._version = await list_all(self._cluster, self._path, self._item_type, self._selectors)
+                    self._observer.listed(items)
+                await self._follow()
+            except BrokerError as error:
+                if isinstance(error, ApiError) and error.status in (410, 504):
+                    self._version = ""
+                if error.message != self.problem:
+                    log.warning("cannot watch", path=self._path, problem=error.message)
+                self.problem, retry_after = error.message, error.retry_after
+            # A watch that ends at once counts as a failure, however politely it ends.
+            failures = failures + 1 if time.monotonic() - started < 10 else 0
+            await asyncio.sleep(backoff(failures, random.random(), cap=MAX_BACKOFF, retry_after=retry_after))
+
+    async def _follow(self) -> None:
+        seconds = random.randint(*WATCH_SECONDS)
+        params = {
+            **self._selectors,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(seconds),
+        }
+        # Bookmarks come every minute.
+        timeout = aiohttp.ClientTimeout(total=seconds + 10, sock_connect=5, sock_read=90)
+        async with self._cluster.open("GET", self._path, params=params, timeout=timeout) as reply:
+            self.problem = ""
+            async for line in _lines(reply):
+                event = msgspec.json.decode(line, type=_Event)
+                if event.type == "ERROR":
+                    # Our version is too old or too new, and only a list shows what was deleted meanwhile.
+                    self._version = ""
+                    return
+                self._deliver(event)
+
+    def _deliver(self, event: _Event) -> None:
+        if event.type == "BOOKMARK":
+            self._version = msgspec.json.decode(event.object, type=Object).metadata.resource_version
+            return
+        item = msgspec.json.decode(event.object, type=self._item_type)
+        (self._observer.deleted if event.type == "DELETED" else self._observer.changed)(item)
+        self._version = item.metadata.resource_version
+
+
+async def _lines(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    rest = b""
+    async for chunk in reply.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(rest) > MAX_EVENT_BYTES:
+            raise UpstreamError(f"a watch event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
+        for line in lines:
+            yield line

@@ -1,0 +1,5 @@
+version: v2
+lint:
+  use: [STANDARD]
+  # Clients know the services as nodecred.v1.Broker and nodecred.v1.Issuer.
+  except: [SERVICE_SUFFIX]
