@@ -1,0 +1,142 @@
+"""`ssh-host-key`: the node signs the nonce with its SSH host key, which a known_hosts file lists for its name."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
+from cryptography.hazmat.primitives.serialization import SSHCertificate, SSHCertificateType, load_ssh_public_identity
+
+from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Prover, ProverConfig, Rejected
+from broker.attest.known_hosts import KnownHosts, read_known_hosts
+from broker.core import ssh_keys
+from broker.core.files import Watched, read_text
+from broker.core.settings import InputFile
+from broker.core.ssh_keys import PrivateKey, PublicKey
+
+RSA_BITS = range(2048, 16385)
+_PSS = padding.PSS(padding.MGF1(hashes.SHA512()), padding.PSS.DIGEST_LENGTH)
+
+
+def signed_message(name: str, nonce: bytes) -> bytes:
+    """Never something that SSH signs.
+
+    A host key signs a bare hash of at most 64 bytes, or data that starts with a 32-bit length or with "SSHSIG".
+    This is longer than any such hash, and its first four bytes would be a length of 1.8 GB.
+    """
+    return b"\0".join([b"nodecred.v1.Issuer/Join: proof of a node's name by its SSH host key", name.encode(), nonce])
+
+
+class Evidence(msgspec.Struct):
+    key: str  # as in a .pub file: the key, or a certificate for it
+    signature: bytes
+
+
+class HostKeyProof(ProverConfig):
+    """Signs with the machine's SSH host key."""
+
+    key_file: InputFile = Path("/etc/ssh/ssh_host_ed25519_key")
+    certificate_file: InputFile | None = None  # default: key_file + "-cert.pub", if that exists
+
+    def build(self) -> Prover:
+        return HostKeyProver(self)
+
+    def secret_files(self) -> Iterable[Path]:
+        return [self.key_file]
+
+
+class HostKeyProver(Prover):
+    def __init__(self, config: HostKeyProof) -> None:
+        self._key = Watched(lambda: ssh_keys.read_private_key(config.key_file), config.key_file)
+        self._certificate_file = config.certificate_file or Path(f"{config.key_file}-cert.pub")
+
+    async def prove(self, name: str, nonce: bytes) -> bytes:
+        key = self._key.get()
+        certified = self._certificate_file.exists()
+        public = read_text(self._certificate_file).strip() if certified else ssh_keys.public_line(key.public_key())
+        return msgspec.json.encode(Evidence(public, _sign(key, signed_message(name, nonce))))
+
+
+class HostKeys(AttestorConfig):
+    """Admits the nodes that an OpenSSH known_hosts file lists."""
+
+    known_hosts: InputFile
+
+    def build(self) -> Attestor:
+        return HostKeyAttestor(self.known_hosts)
+
+
+class HostKeyAttestor(Attestor):
+    def __init__(self, known_hosts: Path) -> None:
+        self._known = Watched(lambda: read_known_hosts(known_hosts), known_hosts)
+        self._known.get()
+
+    async def verify(self, claim: Claim) -> AttestedNode:
+        key, certificate, signature = _parse(claim.evidence)
+        known, wire, fingerprint = self._known.get(), ssh_keys.wire_format(key), ssh_keys.fingerprint(key)
+        # First, so that only the holder of a key learns what the inventory says of it.
+        if not _is_signed(key, signature, signed_message(claim.name, claim.nonce)):
+            raise Rejected.because("bad_signature", "the signature is not for this stream's nonce and this name")
+        if wire in known.revoked:
+            raise Rejected.because("revoked", f"host key {fingerprint} is revoked")
+        if not known.has_key(claim.name, wire):
+            if certificate is None:
+                problem = f"known_hosts does not list host key {fingerprint} for {claim.name}; see nodecred enroll"
+                raise Rejected.because("not_enrolled", problem)
+            _check_certificate(certificate, claim.name, known)
+        return AttestedNode(claim.name, fingerprint)
+
+
+def _parse(data: bytes) -> tuple[PublicKey, SSHCertificate | None, bytes]:
+    try:
+        evidence = msgspec.json.decode(data, type=Evidence)
+        identity = load_ssh_public_identity(evidence.key.encode())
+        certificate = identity if isinstance(identity, SSHCertificate) else None
+        key = certificate.public_key() if certificate else identity
+    except (msgspec.DecodeError, ValueError, UnsupportedAlgorithm, NotImplementedError):
+        raise Rejected.because("malformed", "the proof is not an SSH key and a signature") from None
+    if not isinstance(key, PublicKey) or (isinstance(key, rsa.RSAPublicKey) and key.key_size not in RSA_BITS):
+        raise Rejected.because("malformed", "the host key must be Ed25519, ECDSA, or RSA of 2048 bits or more")
+    return key, certificate, evidence.signature
+
+
+def _check_certificate(certificate: SSHCertificate, name: str, known: KnownHosts) -> None:
+    try:
+        certificate.verify_cert_signature()
+        authority = ssh_keys.wire_format(certificate.signature_key())
+    except (InvalidSignature, ValueError, UnsupportedAlgorithm, NotImplementedError):
+        raise Rejected.because("bad_signature", "the host certificate's signature is wrong") from None
+    if authority in known.revoked:
+        raise Rejected.because("revoked", "the host certificate's CA is revoked")
+    if not known.has_authority(name, authority):
+        raise Rejected.because("not_enrolled", f"no @cert-authority line trusts this certificate's CA for {name}")
+    if certificate.type != SSHCertificateType.HOST or certificate.critical_options:
+        raise Rejected.because("not_enrolled", "the certificate must be a host's (ssh-keygen -h), with no options")
+    if name.encode() not in (principal.lower() for principal in certificate.valid_principals):
+        raise Rejected.because("wrong_name", f"the host certificate does not list {name} among its principals")
+    if not certificate.valid_after <= time.time() < certificate.valid_before:
+        raise Rejected.because("expired", "the host certificate has expired, or is not valid yet")
+
+
+def _sign(key: PrivateKey, message: bytes) -> bytes:
+    if isinstance(key, ed25519.Ed25519PrivateKey):
+        return key.sign(message)
+    if isinstance(key, rsa.RSAPrivateKey):
+        return key.sign(message, _PSS, hashes.SHA512())
+    return key.sign(message, ec.ECDSA(hashes.SHA512()))
+
+
+def _is_signed(key: PublicKey, signature: bytes, message: bytes) -> bool:
+    try:
+        if isinstance(key, ed25519.Ed25519PublicKey):
+            key.verify(signature, message)
+        elif isinstance(key, rsa.RSAPublicKey):
+            key.verify(signature, message, _PSS, hashes.SHA512())
+        else:
+            key.verify(signature, message, ec.ECDSA(hashes.SHA512()))
+    except InvalidSignature:
+        return False
+    return True

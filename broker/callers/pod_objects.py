@@ -1,0 +1,113 @@
+"""Reads the API's pods down to what nodecred keeps of them."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from broker.core.caller import Pod
+from broker.kube.objects import Fields, Object
+
+# Others, such as kubectl's copy of the whole manifest, would only take up memory.
+_ANNOTATION_PREFIXES = ("nodecred/", "azure.workload.identity/", "iam.gke.io/")
+
+
+class _Named(Fields):
+    name: str = ""
+
+
+class _SecretUse(Fields):
+    secret_key_ref: _Named | None = None
+
+
+class _Variable(Fields):
+    value_from: _SecretUse | None = None
+
+
+class _VariableSource(Fields):
+    secret_ref: _Named | None = None
+
+
+class _Container(Fields):
+    image: str = ""
+    env: list[_Variable] = []
+    env_from: list[_VariableSource] = []
+    volume_mounts: list[_Named] = []
+    volume_devices: list[_Named] = []
+
+
+class _SecretVolume(Fields):
+    secret_name: str = ""
+
+
+class _Projection(Fields):
+    secret: _Named | None = None
+
+
+class _Projected(Fields):
+    sources: list[_Projection] | None = None
+
+
+class _Volume(Fields):
+    name: str
+    secret: _SecretVolume | None = None
+    projected: _Projected | None = None
+
+    def secrets(self) -> Iterator[str]:
+        if self.secret:
+            yield self.secret.secret_name
+        if self.projected:
+            yield from (source.secret.name for source in self.projected.sources or () if source.secret)
+
+
+class _Spec(Fields):
+    node_name: str = ""
+    service_account_name: str = ""
+    host_network: bool = False
+    containers: list[_Container] = []
+    init_containers: list[_Container] = []
+    ephemeral_containers: list[_Container] = []
+    volumes: list[_Volume] = []
+
+
+class _ContainerStatus(Fields):
+    container_id: str = msgspec.field(default="", name="containerID")
+
+
+class _Status(Fields):
+    container_statuses: list[_ContainerStatus] = []
+    init_container_statuses: list[_ContainerStatus] = []
+    ephemeral_container_statuses: list[_ContainerStatus] = []
+
+
+class PodObject(Object):
+    spec: _Spec
+    status: _Status = msgspec.field(default_factory=_Status)
+
+    def to_pod(self) -> Pod:
+        metadata, spec, status = self.metadata, self.spec, self.status
+        containers = [*spec.containers, *spec.init_containers, *spec.ephemeral_containers]
+        statuses = [*status.container_statuses, *status.init_container_statuses, *status.ephemeral_container_statuses]
+        return Pod(
+            uid=metadata.uid,
+            namespace=metadata.namespace,
+            name=metadata.name,
+            service_account=spec.service_account_name or "default",
+            labels=metadata.labels,
+            annotations={
+                key: text for key, text in metadata.annotations.items() if key.startswith(_ANNOTATION_PREFIXES)
+            },
+            images=tuple(container.image for container in containers),
+            container_ids=tuple(each.container_id.rpartition("/")[2] for each in statuses if each.container_id),
+            host_network=spec.host_network,
+            volume_secrets=tuple(name for volume in spec.volumes for name in volume.secrets()),
+            exposed_secrets=tuple(sorted({name for each in containers for name in _exposed(each, spec.volumes)})),
+        )
+
+
+def _exposed(container: _Container, volumes: list[_Volume]) -> Iterator[str]:
+    mounted = {mount.name for mount in container.volume_mounts + container.volume_devices}
+    yield from (name for volume in volumes if volume.name in mounted for name in volume.secrets())
+    yield from (source.secret_ref.name for source in container.env_from if source.secret_ref)
+    for variable in container.env:
+        if variable.value_from and variable.value_from.secret_key_ref:
+            yield variable.value_from.secret_key_ref.name

@@ -1,0 +1,129 @@
+"""What the kernel says of the process at the other end of a Unix socket."""
+
+import errno
+import os
+import select
+import socket
+import struct
+import sys
+from contextlib import ExitStack
+from functools import cache
+from typing import NamedTuple
+
+from broker.callers import cgroups
+from broker.callers.cgroups import Container
+from broker.core.caller import HostProcess, Stranger
+
+SO_PEERPIDFD = 77  # Linux 6.5
+_SOL_LOCAL, _LOCAL_PEERCRED, _LOCAL_PEERPID = 0, 1, 2  # macOS
+_XUCRED = struct.Struct("=IIh2x16I")
+_UCRED = struct.Struct("iII")
+
+
+class Process(NamedTuple):
+    place: HostProcess | Container | Stranger
+    parent_pid: int = 0
+
+
+def inspect(connection: socket.socket) -> Process:
+    return inspect_on_macos(connection) if sys.platform == "darwin" else _inspect_on_linux(connection)
+
+
+def inspect_on_macos(connection: socket.socket) -> Process:
+    """There are no containers or units here, so nothing is looked up by PID and its reuse cannot mislead."""
+    version, uid, group_count, gid, *_ = _XUCRED.unpack(
+        connection.getsockopt(_SOL_LOCAL, _LOCAL_PEERCRED, _XUCRED.size)
+    )
+    if version != 0 or group_count < 1:
+        return Process(Stranger("its credentials are in an unknown form"))
+    return Process(HostProcess(uid, gid, None, connection.getsockopt(_SOL_LOCAL, _LOCAL_PEERPID)))
+
+
+def _inspect_on_linux(connection: socket.socket) -> Process:
+    pid, uid, gid = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+    if pid == 0:
+        return Process(Stranger("outside the daemon's PID namespace", f"stranger:{uid}"))
+    try:
+        with ExitStack() as stack:
+            pidfd = _peer_pidfd(connection)
+            if pidfd is not None:
+                stack.callback(os.close, pidfd)
+            # This handle stays with one process: once that exits, reads fail rather than describe its successor.
+            folder = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, folder)
+            started = _start_time(_read("stat", folder))
+            status = _status(folder)
+            process = Process(_place(folder, status, HostProcess(uid, gid, None, pid)), int(status["PPid"][0]))
+            if pidfd is not None:
+                same = not _has_exited(pidfd)
+            else:
+                same = start_time(pid) == started and (status["Uid"][1], status["Gid"][1]) == (str(uid), str(gid))
+            if same and status["State"][0] != "Z":
+                return process
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESRCH, errno.EINVAL, errno.EACCES, errno.EPERM):
+            raise
+    return Process(Stranger("the process that connected is gone or hidden", f"stranger:{uid}"))
+
+
+def _place(folder: int, status: dict[str, list[str]], host: HostProcess) -> HostProcess | Container | Stranger:
+    text = _read("cgroup", folder)
+    container = cgroups.container(text, _own_cgroups())
+    if container is not None:
+        return container if any(container) else Stranger("in a container that is no pod's", f"stranger:{host.uid}")
+    if len(status["NSpid"]) != 1 or not _shares_user_namespace(folder):
+        return Stranger("in a PID or user namespace of its own", f"stranger:{host.uid}")
+    return HostProcess(host.uid, host.gid, cgroups.system_unit(text), host.pid)
+
+
+def _shares_user_namespace(folder: int) -> bool:
+    try:
+        return os.readlink("ns/user", dir_fd=folder) == os.readlink("/proc/self/ns/user")
+    except PermissionError:
+        # Reading another user's link takes CAP_SYS_PTRACE. Only root could give a new namespace our whole map.
+        return _read("uid_map", folder) == _read("/proc/self/uid_map")
+
+
+@cache
+def _own_cgroups() -> str:
+    if os.readlink("/proc/self") != str(os.getpid()):
+        raise PermissionError(errno.EACCES, "/proc shows another PID namespace")
+    return _read("/proc/self/cgroup")
+
+
+def _peer_pidfd(connection: socket.socket) -> int | None:
+    try:
+        return connection.getsockopt(socket.SOL_SOCKET, SO_PEERPIDFD)
+    except OSError as error:
+        if error.errno == errno.ENOPROTOOPT:
+            return None
+        raise
+
+
+def _has_exited(pidfd: int) -> bool:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def start_time(pid: int) -> str | None:
+    """With the PID, this names one process for as long as the machine is up."""
+    try:
+        return _start_time(_read(f"/proc/{pid}/stat"))
+    except OSError:
+        return None
+
+
+def _start_time(stat: str) -> str:
+    # The command's name comes first, and may hold spaces and parentheses.
+    return stat.rpartition(")")[2].split()[19]
+
+
+def _status(folder: int) -> dict[str, list[str]]:
+    lines = (line.partition(":") for line in _read("status", folder).split("\n"))
+    return {key: values.split() for key, _, values in lines if key in ("State", "PPid", "Uid", "Gid", "NSpid")}
+
+
+def _read(name: str, folder: int | None = None) -> str:
+    with open(os.open(name, os.O_RDONLY, dir_fd=folder), "rb", buffering=0) as file:
+        return file.readall().decode("latin-1")

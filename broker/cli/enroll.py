@@ -1,0 +1,2 @@
+def enroll() -> None:
+    raise NotImplementedError

@@ -1,0 +1,66 @@
+"""The commands, and the one place where an error becomes a line on stderr and an exit code."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from broker import __version__
+from broker.cli import configs, credentials, enroll, redirect, servers, ssh_ca
+from broker.core.errors import BrokerError, SetupError
+
+EXAMPLES = """\
+Try it, with no cluster and no root:
+
+\b
+  nodecred serve --dev
+  nodecred get dev
+
+Clients find the daemon in $NODECRED_DIR (/run/nodecred) and give up after $NODECRED_TIMEOUT seconds (30).
+"""
+
+app = typer.Typer(
+    help="Short-lived credentials for a Kubernetes node, its kubelet and its pods.",
+    epilog=EXAMPLES,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    servers.serve,
+    servers.issuer,
+    credentials.get,
+    credentials.kubeconfig,
+    credentials.pod_login,
+    configs.check_config,
+    enroll.enroll,
+    redirect.redirect,
+    ssh_ca.ssh_ca,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nodecred {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # grpcio reads these on import. It would write lines of its own to stderr, and nodecred never forks.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        app(prog_name="nodecred")
+    except BrokerError as error:
+        print(f"nodecred: {error.message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SetupError) else 1)

@@ -1,0 +1,2 @@
+def redirect() -> None:
+    raise NotImplementedError

@@ -1,0 +1,2 @@
+def ssh_ca() -> None:
+    raise NotImplementedError

@@ -1,0 +1,146 @@
+"""A client of the node's daemon, for Python programs.
+
+with Client() as client:
+    token = client.get("monitoring").token
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import grpc
+
+from broker.proto import broker_pb2 as pb
+from broker.proto.broker_pb2_grpc import BrokerStub
+
+DEFAULT_DIR = "/run/nodecred"
+DEFAULT_TIMEOUT = 30.0
+_RETRY_INTERVAL = 0.05
+_CHANNEL_OPTIONS = {
+    "grpc.default_authority": "localhost",
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    # A shared connection would be reused by a forked child or after setuid, under the first identity.
+    "grpc.use_local_subchannel_pool": 1,
+}
+# What a call meets when the daemon stops or is killed under it.
+_INTERRUPTED = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
+)
+
+T = TypeVar("T")
+
+
+class NodecredError(Exception):
+    """`code` is denied, bad_request, not_yet, limited, upstream_error, refused, error, or unreachable."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Credential:
+    token: str = field(repr=False)
+    expires_at: datetime
+    details: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class PodLogin:
+    """A password, or a private key and perhaps its certificate. The others are empty."""
+
+    username: str
+    password: str = field(repr=False)
+    private_key: str = field(repr=False)
+    certificate: str
+    expires_at: datetime
+
+
+class Client:
+    """Within its timeout, each call waits for a daemon that is starting or restarting."""
+
+    def __init__(self, directory: str | Path | None = None, timeout: float | None = None) -> None:
+        self._socket = Path(directory or os.environ.get("NODECRED_DIR") or DEFAULT_DIR).absolute() / "broker.sock"
+        self._timeout = timeout or _timeout_from_environment()
+        self._channel = grpc.insecure_channel(f"unix:{quote(str(self._socket))}", list(_CHANNEL_OPTIONS.items()))
+        self.stub = BrokerStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def get(self, name: str, /, **params: str) -> Credential:
+        return _credential(self.call(self.stub.GetCredential, pb.GetCredentialRequest(name=name, params=params)))
+
+    def watch(self, name: str, /, **params: str) -> Iterator[Credential]:
+        """The credential now, then each renewal, across restarts of the daemon."""
+        last, deadline = None, time.monotonic() + self._timeout
+        while True:
+            stream = self.stub.WatchCredential(pb.WatchCredentialRequest(name=name, params=params))
+            try:
+                for reply in stream:
+                    if (credential := _credential(reply)) != last:
+                        yield (last := credential)
+                    deadline = 0.0
+            except grpc.RpcError as error:
+                deadline = deadline or time.monotonic() + self._timeout
+                self._pause_or_raise(error, deadline)
+            finally:
+                stream.cancel()
+
+    def pod_login(self, namespace: str, pod: str) -> PodLogin:
+        reply = self.call(self.stub.GetPodLogin, pb.GetPodLoginRequest(namespace=namespace, pod=pod))
+        return PodLogin(
+            reply.username, reply.password, reply.private_key, reply.certificate, reply.expires_at.ToDatetime(UTC)
+        )
+
+    def call(self, method: Callable[..., T], request: object) -> T:
+        """Any unary method of `stub`, with this client's waiting and errors."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return method(request, timeout=deadline - time.monotonic())
+            except grpc.RpcError as error:
+                self._pause_or_raise(error, deadline)
+
+    def _pause_or_raise(self, error: Any, deadline: float) -> None:
+        code = dict(error.trailing_metadata() or ()).get("nodecred-error")
+        passing = code == "not_yet" or (code is None and error.code() in _INTERRUPTED)
+        if passing and time.monotonic() + 2 * _RETRY_INTERVAL < deadline:
+            time.sleep(_RETRY_INTERVAL)
+        elif code or error.code() not in (*_INTERRUPTED, grpc.StatusCode.DEADLINE_EXCEEDED):
+            raise NodecredError(error.details(), code or "error") from None
+        else:
+            raise NodecredError(
+                f"no answer from the daemon at {self._socket} in {self._timeout:g} s; "
+                "check systemctl status nodecred, or set NODECRED_DIR",
+                "unreachable",
+            ) from None
+
+
+def _credential(reply: pb.GetCredentialResponse | pb.WatchCredentialResponse) -> Credential:
+    return Credential(reply.token, reply.expires_at.ToDatetime(UTC), dict(reply.details))
+
+
+def _timeout_from_environment() -> float:
+    try:
+        timeout = float(os.environ.get("NODECRED_TIMEOUT") or DEFAULT_TIMEOUT)
+    except ValueError:
+        timeout = 0.0
+    if not 0 < timeout <= 86400:
+        raise NodecredError("NODECRED_TIMEOUT must be a number of seconds, above 0 and up to 86400", "bad_request")
+    return timeout

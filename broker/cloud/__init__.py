@@ -1,0 +1,1 @@
+"""What sources and attestors share when they call a cloud."""

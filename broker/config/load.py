@@ -1,0 +1,43 @@
+"""Running and validating both read a config through here."""
+
+import tomllib
+from pathlib import Path
+
+from broker.config import references
+from broker.config.node import NodeConfig
+from broker.config.reader import Reader
+from broker.core.errors import SetupError
+from broker.core.files import read_text
+from broker.issuer.config import IssuerConfig
+
+MAX_CONFIG_LENGTH = 2**20
+
+
+def load(file: Path) -> NodeConfig | IssuerConfig:
+    text = read_text(file)
+    if len(text) > MAX_CONFIG_LENGTH:
+        raise SetupError(f"{file} is over the limit of {MAX_CONFIG_LENGTH >> 20} MiB")
+    try:
+        table = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{file} is not valid TOML: {error}") from None
+    reader = Reader(file)
+    if "issuer" in table or "attestors" in table:
+        return reader.section(IssuerConfig, table)
+    config = reader.section(NodeConfig, table)
+    references.check(config, reader)
+    return config
+
+
+def load_node(file: Path) -> NodeConfig:
+    config = load(file)
+    if not isinstance(config, NodeConfig):
+        raise SetupError(f"{file} is an issuer's config; run it with nodecred issuer")
+    return config
+
+
+def load_issuer(file: Path) -> IssuerConfig:
+    config = load(file)
+    if not isinstance(config, IssuerConfig):
+        raise SetupError(f"{file} has no [issuer] table; a node's config runs with nodecred serve")
+    return config

@@ -1,0 +1,62 @@
+"""The node daemon's config."""
+
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from broker.core.formats import OBJECT_NAME, Address, Name, ObjectName
+from broker.core.settings import Invalid, Section
+from broker.kube.login import ClusterConfig
+from broker.sinks.file import FileSinkConfig
+from broker.sinks.sync_config import SecretSyncConfig
+from broker.sources.base import SourceConfig
+from broker.sources.signer import SignerConfig
+
+
+class NodeSettings(Section):
+    """This node, and where the daemon listens."""
+
+    name: ObjectName = msgspec.field(default_factory=lambda: socket.gethostname().lower())
+    run_dir: Path = Path("/run/nodecred")
+    private_dir: Path | None = None  # default: run_dir + "-private"
+    state_dir: Path = Path("/var/lib/nodecred")
+    metrics: Address = "127.0.0.1:9737"
+    metadata: Address | None = None
+    runtime: Path = Path("/run/containerd/containerd.sock")
+    # The login of a VM pod that has no annotation.
+    default_ssh_credential: Name | None = None
+
+    def __post_init__(self) -> None:
+        if not OBJECT_NAME.parse(self.name):
+            raise Invalid("name", "the host name is not a valid node name; set this key to the kubelet's node name")
+
+    @property
+    def private(self) -> Path:
+        return self.private_dir or Path(f"{self.run_dir}-private")
+
+
+class NodeConfig(Section):
+    """The config of `nodecred serve`."""
+
+    node: NodeSettings = msgspec.field(default_factory=NodeSettings)
+    signer: SignerConfig = msgspec.field(default_factory=SignerConfig)
+    clusters: dict[Name, ClusterConfig] = {}
+    credentials: dict[Name, SourceConfig] = {}
+    files: tuple[FileSinkConfig, ...] = ()
+    secret_syncs: tuple[SecretSyncConfig, ...] = ()
+
+    def sections(self) -> Iterator[tuple[str, Section]]:
+        """Each by the key that a message would call it."""
+        yield from ((f"clusters.{name}", each) for name, each in self.clusters.items())
+        yield from ((f"credentials.{name}", each) for name, each in self.credentials.items())
+        yield from ((f"files[{index}]", each) for index, each in enumerate(self.files))
+        yield from ((f"secret_syncs[{index}]", each) for index, each in enumerate(self.secret_syncs))
+
+    def needs_pods(self) -> bool:
+        return any(each.needs_pods() or each.needs_calling_pod() for each in self.credentials.values())
+
+    def warnings(self) -> Iterator[str]:
+        if self.needs_pods() and "local" not in self.clusters:
+            yield "no pod can be identified, so no pod rule matches; add [clusters.local] with the kubelet's kubeconfig"

@@ -1,0 +1,92 @@
+"""Checks across the sections of a node's config, and what each section depends on."""
+
+import graphlib
+import hashlib
+from collections import Counter
+
+import msgspec
+
+from broker.config.node import NodeConfig
+from broker.config.reader import Reader, suggest
+from broker.core.settings import Section
+from broker.sources.base import SourceConfig
+
+
+def dependencies(section: Section) -> list[str]:
+    credentials = (f"credentials.{name}" for name in section.credentials_used().values())
+    return [*credentials, *(f"clusters.{name}" for name in section.clusters_used().values())]
+
+
+def fingerprints(config: NodeConfig, jwt_issuer: str) -> dict[str, str]:
+    """For each section, a hash that changes with it or anything that it depends on, but not with `allow`."""
+    sections = dict(config.sections())
+    hashes: dict[str, str] = {}
+    for key in graphlib.TopologicalSorter({key: dependencies(each) for key, each in sections.items()}).static_order():
+        section = sections[key]
+        facts: list[object] = [config.node.name, [hashes[each] for each in dependencies(section)]]
+        # A sink's place in its list means nothing.
+        facts.append(key.partition("[")[0])
+        if isinstance(section, SourceConfig):
+            facts.append(section.kind == "local-jwt" and jwt_issuer)
+            section = msgspec.structs.replace(section, allow=())
+        # A release that adds a key with a default must not empty the cache.
+        fields = msgspec.structs.fields(section)
+        facts += [(each.name, value) for each in fields if (value := getattr(section, each.name)) != each.default]
+        hashes[key] = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+    return hashes
+
+
+def check(config: NodeConfig, reader: Reader) -> None:
+    for key, section in config.sections():
+        _check_names(config, key, section, reader)
+    try:
+        graphlib.TopologicalSorter({key: dependencies(each) for key, each in config.sections()}).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        raise reader.problem(cycle[0], f"needs itself to log in: {' → '.join(cycle)}; break the cycle") from None
+    _check_node(config, reader)
+    _check_paths(config, reader)
+
+
+def _check_names(config: NodeConfig, key: str, section: Section, reader: Reader) -> None:
+    for field, name in section.clusters_used().items():
+        if name not in config.clusters:
+            advice = suggest(name, config.clusters, f"add [clusters.{name}]")
+            raise reader.problem(f"{key}.{field}", f"there is no cluster {name}; {advice}")
+    for field, name in section.credentials_used().items():
+        if name not in config.credentials:
+            advice = suggest(name, config.credentials, f"add [credentials.{name}]")
+            raise reader.problem(f"{key}.{field}", f"there is no credential {name}; {advice}")
+        if config.credentials[name].needs_calling_pod():
+            raise reader.problem(f"{key}.{field}", f"{name} exists only for a calling pod; name one that needs none")
+
+
+def _check_node(config: NodeConfig, reader: Reader) -> None:
+    if default := config.node.default_ssh_credential:
+        logins = [name for name, each in config.credentials.items() if each.kind.startswith("ssh-")]
+        if default not in logins:
+            advice = suggest(default, logins, "name an ssh-static or ssh-certificate credential")
+            raise reader.problem("node.default_ssh_credential", f"there is no SSH credential {default}; {advice}")
+    if config.node.metadata and "local" not in config.clusters:
+        raise reader.problem("node.metadata", "only pods may use it, so it needs [clusters.local]")
+    if config.node.metadata == config.node.metrics and not config.node.metrics.endswith(":0"):
+        raise reader.problem("node.metadata", "is the same as node.metrics; give it a port of its own")
+
+
+def _check_paths(config: NodeConfig, reader: Reader) -> None:
+    run_dir = config.node.run_dir
+    secret_paths = {"node.private_dir": config.node.private, "node.state_dir": config.node.state_dir}
+    secret_paths |= {f"files[{index}].path": sink.path for index, sink in enumerate(config.files)}
+    for key, path in secret_paths.items():
+        if path.resolve().is_relative_to(run_dir.resolve()):
+            raise reader.problem(key, "must lie outside run_dir, which pods mount")
+    agents = (each.agent_socket_path() for each in config.credentials.values())
+    paths = [
+        run_dir / "broker.sock",
+        run_dir / "http.sock",
+        *filter(None, agents),
+        *(each.path for each in config.files),
+    ]
+    for path, uses in Counter(paths).items():
+        if uses > 1:
+            raise reader.problem("", f"{path} is used twice; give each file and socket a path of its own")

@@ -1,0 +1,1 @@
+"""Wiring: builds the running processes from their configs."""

@@ -1,0 +1,80 @@
+"""Which door stands at which socket."""
+
+import asyncio
+from collections.abc import Hashable
+from typing import Any
+
+from broker.callers.peers import AnonymousPeer, Peers
+from broker.config.node import NodeConfig
+from broker.daemon.assembly import Lasting
+from broker.daemon.operator import Operator, Running
+from broker.daemon.process import Job
+from broker.daemon.sockets import Place, Sockets
+from broker.doors.exec_credential import ExecCredentials
+from broker.doors.grpc import GrpcServer
+from broker.doors.grpc_relay import Relay
+from broker.doors.http import SocketHttp
+from broker.doors.image_credential import ImageCredentials
+from broker.doors.listener import Listener
+from broker.doors.metadata import Metadata
+from broker.doors.monitoring import Document, Monitoring
+from broker.doors.pod_login import PodLogins
+from broker.doors.ssh_agent import SshAgent
+
+
+class Doors:
+    def __init__(
+        self, lasting: Lasting, running: Running, operator: Operator, sockets: Sockets, stopping: asyncio.Event
+    ) -> None:
+        service, clock, node = lasting.service, lasting.clock, running.assembly.config.node
+        self._lasting, self._running, self._sockets = lasting, running, sockets
+        self._peers = Peers(lasting.pods, node.runtime)
+        logins = PodLogins(service, lasting.pods, lambda: running.assembly.config.node.default_ssh_credential)
+        self._relay = Relay(node.private)
+        self.grpc = GrpcServer(service, self._relay, {"GetPodLogin": logins.call, **operator.calls()})
+        plugin_routes = {
+            ("POST", "exec"): ExecCredentials(service, clock).route,
+            ("POST", "image"): ImageCredentials(service, lasting.pods, clock).route,
+            ("GET", "pods"): logins.route,
+            ("POST", "askpass"): logins.askpass_route,
+        }
+        self._http = SocketHttp(service, plugin_routes)
+        # An upstream that is down does not make the daemon unready: it serves the rest, and what it has cached.
+        self._monitoring = Monitoring(lambda: "stopping" if stopping.is_set() else "", self._signer_documents)
+
+    @staticmethod
+    def places(config: NodeConfig) -> list[Place]:
+        node = config.node
+        metadata = [("node.metadata", node.metadata)] if node.metadata else []
+        unix = [node.run_dir / "broker.sock", node.run_dir / "http.sock", *_agent_sockets(config)]
+        return [*unix, ("node.metrics", node.metrics), *metadata]
+
+    def jobs(self, config: NodeConfig) -> dict[Hashable, Job]:
+        node, service, on_unix_socket = config.node, self._lasting.service, self._peers.on_unix_socket
+        doors: dict[Place, tuple[Any, Any]] = {
+            node.run_dir / "broker.sock": (on_unix_socket, self._relay),
+            node.run_dir / "http.sock": (on_unix_socket, self._http),
+            ("node.metrics", node.metrics): (AnonymousPeer, self._monitoring),
+        }
+        if node.metadata:
+            doors["node.metadata", node.metadata] = self._peers.on_metadata_port, Metadata(service, self._lasting.clock)
+        agents = _agent_sockets(config)
+        for path, name in agents.items():
+            doors[path] = on_unix_socket, SshAgent(service, name, self._lasting.clock)
+        return {
+            (place, agents.get(place)): Listener(self._sockets.get(place), *door).run for place, door in doors.items()
+        }
+
+    async def close(self) -> None:
+        await self.grpc.stop()
+        await self._peers.close()
+
+    def _signer_documents(self) -> dict[str, Document]:
+        signer = self._lasting.signer
+        if not any(offer.kind == "local-jwt" for offer in self._lasting.service.offers.values()):
+            return {}
+        return {"/.well-known/openid-configuration": signer.discovery, "/.well-known/jwks.json": signer.key_set}
+
+
+def _agent_sockets(config: NodeConfig) -> dict[Place, str]:
+    return {path: name for name, each in config.credentials.items() if (path := each.agent_socket_path())}

@@ -1,0 +1,168 @@
+"""The node daemon: starts, reloads and stops its parts."""
+
+import asyncio
+import fcntl
+import os
+import signal
+from collections.abc import Callable, Container, Hashable
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import REGISTRY, Gauge
+
+from broker import __version__
+from broker.callers.pods import Pods
+from broker.config.load import load_node
+from broker.config.node import NodeConfig
+from broker.core import log
+from broker.core.cache import Cache
+from broker.core.caller import Pod
+from broker.core.clock import Clock
+from broker.core.entries import Entries, Saved
+from broker.core.errors import BrokerError, SetupError
+from broker.core.files import make_private_folder
+from broker.core.minter import Minter
+from broker.core.service import Service
+from broker.core.status import CredentialStatuses, SinkStatuses
+from broker.core.store import Store
+from broker.daemon.assembly import Assembly, Lasting
+from broker.daemon.doors import Doors
+from broker.daemon.operator import Operator, Running
+from broker.daemon.process import Job, Jobs
+from broker.daemon.sockets import Place, Sockets, bound_address
+from broker.daemon.systemd import Notifier
+from broker.sources.signer import Signer
+
+RELOAD_OK = Gauge("nodecred_config_last_reload_successful", "0 while the config file is one that was turned down.")
+_NEED_RESTART = ("name", "run_dir", "private_dir", "state_dir", "runtime")
+
+
+class NodeDaemon:
+    def __init__(self, config: NodeConfig, config_file: Path | None, jobs: Jobs) -> None:
+        node, clock = config.node, Clock()
+        self._jobs, self._notifier, self._sockets = jobs, Notifier(), Sockets()
+        _lock(node.private)
+        entries = Entries(clock, Store(node.private / "cache", Saved))
+        self._cache = Cache(Minter(clock).mint, entries, clock)
+        self._service = Service(self._cache, clock)
+        pods = Pods(
+            node.name, Store(node.private / "pods", Pod), self._forget_other_pods, self._service.recheck_streams
+        )
+        self._lasting = Lasting(clock, self._service, pods, Signer(node.state_dir, clock))
+        self._places: list[Place] = []
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._running = Running(config_file, self._prepare(config, None))
+
+        statuses = CredentialStatuses(self._service, self._cache, clock)
+        REGISTRY.register(statuses)
+        REGISTRY.register(SinkStatuses(self._running.sink_statuses))
+        operator = Operator(self._running, self._lasting, self._cache, statuses)
+        self._doors = Doors(self._lasting, self._running, operator, self._sockets, jobs.stop)
+
+    async def run(self, on_ready: Callable[[str], None]) -> None:
+        """`on_ready` gets the metrics address."""
+        try:
+            await self._doors.grpc.start()
+            self._apply(self._running.assembly)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
+            config = self._running.assembly.config
+            metrics = self._metrics_address(config)
+            log.info(
+                "serving", version=__version__, node=config.node.name, run_dir=config.node.run_dir, metrics=metrics
+            )
+            self._notifier.ready("serving")
+            on_ready(metrics)
+            await self._jobs.stop.wait()
+            await self._shut_down()
+        finally:
+            self._sockets.close_all_but(())
+
+    def _prepare(self, config: NodeConfig, previous: Assembly | None) -> Assembly:
+        """Everything that can fail, and nothing that shows."""
+        try:
+            for place in Doors.places(config):
+                self._sockets.get(place)
+            issuer = config.signer.issuer or f"http://{self._metrics_address(config)}"
+            return Assembly(config, issuer, self._lasting, previous)
+        except BaseException:
+            self._sockets.close_all_but(self._places)
+            raise
+
+    def _metrics_address(self, config: NodeConfig) -> str:
+        return bound_address(self._sockets.get(("node.metrics", config.node.metrics)))
+
+    def _apply(self, assembly: Assembly) -> None:
+        config, signer = assembly.config, self._lasting.signer
+        signer.issuer, signer.rotate_every = assembly.jwt_issuer, config.signer.rotate_every
+        self._running.assembly, self._running.config_error = assembly, ""
+        self._running.loaded_at = self._lasting.clock.now()
+        self._places = Doors.places(config)
+        self._service.configure(assembly.offers)
+        sinks: dict[Hashable, Job] = {sink: sink.run for sink in assembly.sinks}
+        self._jobs.become(self._background_jobs() | sinks | self._doors.jobs(config))
+        RELOAD_OK.set(1)
+        for warning in config.warnings():
+            log.warning("the config has a gap", problem=warning)
+
+    def _background_jobs(self) -> dict[Hashable, Job]:
+        jobs: dict[Hashable, Job] = {"cache": self._cache.run, "watchdog": self._notifier.feed_watchdog}
+        assembly = self._running.assembly
+        if assembly.config.needs_pods() and (local := assembly.clusters.get("local")):
+            jobs["pods", local] = partial(self._lasting.pods.run, local)
+        return jobs
+
+    def _reload(self) -> None:
+        running, previous = self._running, self._running.assembly
+        if running.config_file is None or self._jobs.stop.is_set():
+            return
+        self._notifier.reloading()
+        try:
+            config = load_node(running.config_file)
+            for key in _NEED_RESTART:
+                if getattr(config.node, key) != getattr(previous.config.node, key):
+                    raise SetupError(f"{running.config_file}: node.{key}: a change to this key takes a restart")
+            assembly = self._prepare(config, previous)
+        except Exception as error:
+            if not isinstance(error, BrokerError):
+                log.unexpected(error)
+            running.config_error = (
+                error.message if isinstance(error, BrokerError) else "an unexpected error; see the log"
+            )
+            RELOAD_OK.set(0)
+            log.error("the new config was turned down, and nothing changed", problem=running.config_error)
+            self._notifier.ready(f"serving the previous config: {running.config_error}")
+            return
+        self._apply(assembly)
+        self._retiring.add(task := asyncio.create_task(self._retire(previous, assembly)))
+        task.add_done_callback(self._retiring.discard)
+        log.info("reloaded the config", file=running.config_file)
+        self._notifier.ready("serving")
+
+    async def _retire(self, previous: Assembly, successor: Assembly) -> None:
+        await self._jobs.ended()
+        self._sockets.close_all_but(self._places)
+        await previous.close(keeping=successor)
+
+    async def _shut_down(self) -> None:
+        self._notifier.send("STOPPING=1")
+        # Requests in flight still need the cache and the pods.
+        self._jobs.become(self._background_jobs())
+        await self._doors.close()
+        await self._jobs.ended()
+        self._jobs.become({})
+        await self._jobs.ended()
+        await self._running.assembly.close()
+        log.info("stopped")
+
+    def _forget_other_pods(self, uids: Container[str]) -> None:
+        self._cache.drop(lambda key: bool(key.pod_uid) and key.pod_uid not in uids)
+        self._service.recheck_streams()
+
+
+def _lock(private_dir: Path) -> None:
+    """Held until the process ends. It is not in run_dir, where a pod could take it first."""
+    make_private_folder(private_dir)
+    try:
+        fcntl.flock(os.open(private_dir / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SetupError(f"another daemon is running on {private_dir}; stop it, or choose another run_dir") from None

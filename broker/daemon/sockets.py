@@ -1,0 +1,99 @@
+"""The listening sockets: taken from systemd where it passed them, and bound here otherwise."""
+
+import errno
+import os
+import socket
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from broker.core.errors import SetupError
+from broker.core.formats import split_address
+from broker.daemon.systemd import inherited_sockets
+
+BACKLOG = 4096
+_IP_FREEBIND = 15
+
+# A Unix socket's path, or a (purpose, "host:port").
+Place = Path | tuple[str, str]
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self._inherited = inherited_sockets()
+        self._open: dict[Place, socket.socket] = {}
+
+    def get(self, place: Place) -> socket.socket:
+        if place not in self._open:
+            try:
+                listening = self._from_systemd(place) or (_unix(place) if isinstance(place, Path) else _tcp(place[1]))
+            except OSError as error:
+                where = place if isinstance(place, Path) else f"{place[1]} ({place[0]})"
+                raise SetupError(
+                    f"cannot listen on {where}: {error.strerror or error}; free it or choose another"
+                ) from None
+            listening.setblocking(False)
+            self._open[place] = listening
+        return self._open[place]
+
+    def close_all_but(self, wanted: Collection[Place]) -> None:
+        for place in self._open.keys() - set(wanted):
+            listening = self._open.pop(place)
+            if listening not in self._inherited:
+                if isinstance(place, Path):
+                    with suppress(OSError):
+                        place.unlink()
+                listening.close()
+
+    def _from_systemd(self, place: Place) -> socket.socket | None:
+        for each in self._inherited:
+            if each.family == socket.AF_UNIX:
+                if isinstance(place, Path) and Path(os.fsdecode(each.getsockname())).resolve() == place.resolve():
+                    return each
+            elif not isinstance(place, Path) and each.getsockname()[:2] == split_address(place[1]):
+                return each
+        return None
+
+
+def _unix(path: Path) -> socket.socket:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o755)
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+                raise SetupError(f"another daemon is serving {path}; stop it, or choose another run_dir")
+        path.unlink()
+    listening = socket.socket(socket.AF_UNIX)
+    try:
+        listening.bind(str(path))
+        # Anyone may connect. What they get is for `allow` to say.
+        path.chmod(0o666)
+        listening.listen(BACKLOG)
+    except OSError:
+        listening.close()
+        raise
+    return listening
+
+
+def _tcp(address: str) -> socket.socket:
+    host, port = split_address(address)
+    listening = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":
+            # The pod network's address appears only after the kubelet has joined, which needs this daemon.
+            listening.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        listening.bind((host, port))
+        listening.listen(BACKLOG)
+    except OSError:
+        listening.close()
+        raise
+    return listening
+
+
+def bound_address(listening: socket.socket) -> str:
+    host, port = listening.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

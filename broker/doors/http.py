@@ -1,0 +1,40 @@
+"""The routes of http.sock."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+
+from broker.callers.peers import UnixPeer
+from broker.core.clock import rfc3339
+from broker.core.errors import BadRequest
+from broker.core.service import Service
+from broker.core.source import Request
+from broker.doors.http_server import HttpDoor, error_response, json_response
+
+# Takes the rest of the path, after /v1/WORD/.
+Route = Callable[[web.BaseRequest, UnixPeer, str], Awaitable[web.StreamResponse]]
+
+
+class SocketHttp(HttpDoor[UnixPeer]):
+    name = "http"
+
+    def __init__(self, service: Service, plugin_routes: Mapping[tuple[str, str], Route]) -> None:
+        self._service = service
+        self._routes = {("GET", "credentials"): self._credential, **plugin_routes}
+
+    async def handle(self, request: web.BaseRequest, peer: UnixPeer) -> web.StreamResponse:
+        word, _, rest = request.path.removeprefix("/v1/").partition("/")
+        if route := self._routes.get((request.method, word)):
+            return await route(request, peer, rest)
+        status = 405 if any(word == known for _, known in self._routes) else 404
+        return error_response(BadRequest("no such route; try GET /v1/credentials/NAME"), request, status)
+
+    async def _credential(self, request: web.BaseRequest, peer: UnixPeer, name: str) -> web.Response:
+        params = dict(request.query) if request.query_string else {}
+        if params and len(params) != len(request.query):
+            raise BadRequest("a parameter is given twice")
+        credential = await self._service.get(Request(self.name, peer, name, params))
+        body: dict[str, object] = {"token": credential.token.reveal(), "expires_at": rfc3339(credential.expires_at)}
+        if credential.details:
+            body["details"] = credential.details
+        return json_response(body)

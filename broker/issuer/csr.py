@@ -1,0 +1,79 @@
+"""Whether a CSR is exactly what the kubelet of the attested name would send."""
+
+import warnings
+
+import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import NameOID
+
+from broker.attest.base import Rejected
+from broker.core.formats import OBJECT_NAME
+from broker.issuer.tokens import GROUP, group_for
+from broker.kube.objects import Fields, Object
+
+SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
+_USAGES = (["client auth", "digital signature"], ["client auth", "digital signature", "key encipherment"])
+_NODE_PREFIX = "system:node:"
+
+# A node's name may be longer than the 64 characters that X.509 allows, and Kubernetes does not mind.
+warnings.filterwarnings("ignore", "Attribute's length must be")
+
+
+class Spec(Fields):
+    request: bytes
+    signer_name: str
+    usages: list[str] = []
+    # The API server fills these in from the login, so the requester cannot choose them.
+    username: str = ""
+    groups: list[str] = []
+
+
+class Condition(Fields):
+    type: str
+
+
+class Status(Fields):
+    conditions: list[Condition] = []
+
+
+class Csr(Object):
+    spec: Spec
+    status: Status = msgspec.field(default_factory=Status)
+
+    def is_ours_to_decide(self) -> bool:
+        ours = self.spec.username.startswith("system:bootstrap:") and GROUP in self.spec.groups
+        return ours and not any(each.type in ("Approved", "Denied", "Failed") for each in self.status.conditions)
+
+
+def approved_name(spec: Spec) -> str:
+    """The node's name, or `Rejected`."""
+    if spec.signer_name != SIGNER:
+        raise Rejected.because("wrong_signer", f"this token may ask only the signer {SIGNER}")
+    if sorted(spec.usages) not in _USAGES:
+        raise Rejected.because("wrong_usages", "the usages must be digital signature and client auth")
+    try:
+        request = x509.load_pem_x509_csr(spec.request)
+        subject = [(attribute.oid, attribute.value) for attribute in request.subject]
+        key, signed = request.public_key(), request.is_signature_valid
+        has_extras = len(request.extensions) > 0 or len(request.attributes) > 0
+    except Exception:  # cryptography has many classes for a bad request, and each means no
+        raise Rejected.because("malformed", "the request cannot be parsed") from None
+    if not signed or spec.request.count(b"-----BEGIN") != 1:
+        raise Rejected.because("malformed", "the request must be one PEM block, signed by its own key")
+    if has_extras:
+        raise Rejected.because("extensions", "the request must have no SANs or other extensions")
+    if not isinstance(key, ec.EllipticCurvePublicKey | rsa.RSAPublicKey) or key.key_size < _least_bits(key):
+        raise Rejected.because("weak_key", "the key must be ECDSA of 256 bits or more, or RSA of 2048 or more")
+
+    name = str(dict(subject).get(NameOID.COMMON_NAME, "")).removeprefix(_NODE_PREFIX)
+    expected = {(NameOID.ORGANIZATION_NAME, "system:nodes"), (NameOID.COMMON_NAME, _NODE_PREFIX + name)}
+    if len(subject) != 2 or set(subject) != expected or OBJECT_NAME.parse(name) != name:
+        raise Rejected.because("wrong_subject", "the subject must be O=system:nodes, CN=system:node:NAME and no more")
+    if [group for group in spec.groups if group.startswith(f"{GROUP}:")] != [group_for(name)]:
+        raise Rejected.because("wrong_name", f"this token was not issued for the node {name}")
+    return name
+
+
+def _least_bits(key: object) -> int:
+    return 2048 if isinstance(key, rsa.RSAPublicKey) else 256

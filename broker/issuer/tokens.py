@@ -1,0 +1,104 @@
+"""Bootstrap tokens that carry one node's name."""
+
+import asyncio
+import hashlib
+import secrets
+import string
+from datetime import datetime
+
+from broker.attest.base import AttestedNode
+from broker.core import log
+from broker.core.clock import Clock, rfc3339
+from broker.core.credential import Secret
+from broker.core.errors import BrokerError, UpstreamError
+from broker.issuer.rbac_guard import refuse_if_stock_approver_would_approve
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Object
+from broker.kube.watch import list_all
+
+# Every token is in this group, which may submit CSRs, and in one below it that stands for its node's name.
+GROUP = "system:bootstrappers:nodecred"
+SECRETS = "/api/v1/namespaces/kube-system/secrets"
+LABELS = {"app.kubernetes.io/managed-by": "nodecred-issuer"}
+SECRET_TYPE = "bootstrap.kubernetes.io/token"
+EXPIRES_AT = "nodecred/expires-at"
+_ACCEPTANCE_WAITS = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0)
+
+
+def group_for(name: str) -> str:
+    """A hash, since a group can hold no dots and is too short for the longest names."""
+    return f"{GROUP}:{hashlib.sha256(name.encode()).hexdigest()}"
+
+
+def _random(length: int) -> str:
+    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(length))
+
+
+class Tokens:
+    def __init__(self, cluster: Cluster, lifetime: float, clock: Clock) -> None:
+        self.lifetime = int(lifetime)
+        self._cluster, self._clock = cluster, clock
+
+    async def mint(self, node: AttestedNode) -> tuple[str, Secret]:
+        """The token's public ID, and the whole token."""
+        token_id, secret = _random(6), _random(16)
+        groups = [GROUP, group_for(node.name)]
+        await refuse_if_stock_approver_would_approve(self._cluster, token_id, groups)
+        # Rounded up, so that the token outlasts the lifetime that the node is told.
+        expiry = rfc3339(self._clock.now() + self.lifetime + 1)
+        annotations = {"nodecred/node": node.name, EXPIRES_AT: expiry}
+        body = {
+            "metadata": {"name": f"bootstrap-token-{token_id}", "labels": LABELS, "annotations": annotations},
+            "type": SECRET_TYPE,
+            "stringData": {
+                "token-id": token_id,
+                "token-secret": secret,
+                "expiration": expiry,
+                "usage-bootstrap-authentication": "true",
+                "auth-extra-groups": ",".join(groups),
+            },
+        }
+        await self._cluster.call("POST", SECRETS, Object, body)
+        token = Secret(f"{token_id}.{secret}")
+        await self._wait_until_accepted(token)
+        return token_id, token
+
+    async def remove_expired(self) -> None:
+        selectors = {
+            "labelSelector": ",".join(f"{key}={value}" for key, value in LABELS.items()),
+            "fieldSelector": f"type={SECRET_TYPE}",
+        }
+        tokens, _ = await list_all(self._cluster, SECRETS, Object, selectors)
+        for token in filter(self._has_expired, tokens):
+            try:
+                await self._cluster.call("DELETE", f"{SECRETS}/{token.metadata.name}", Object)
+            except ApiError as error:
+                # Another replica was first.
+                if error.status != 404:
+                    raise
+
+    async def keep_clean(self) -> None:
+        while True:
+            try:
+                await self.remove_expired()
+            except BrokerError as error:
+                log.warning("cannot remove expired tokens", problem=error.message)
+            await asyncio.sleep(min(60, self.lifetime / 2))
+
+    def _has_expired(self, token: Object) -> bool:
+        try:
+            return datetime.fromisoformat(token.metadata.annotations[EXPIRES_AT]).timestamp() < self._clock.now()
+        except (KeyError, ValueError):
+            return False
+
+    async def _wait_until_accepted(self, token: Secret) -> None:
+        """The API server learns of tokens through a watch, and a 401 would cost the kubelet seconds of backoff."""
+        for wait in _ACCEPTANCE_WAITS:
+            try:
+                await self._cluster.call("GET", "/api", Object, as_token=token)
+            except ApiError as error:
+                if error.status == 401:
+                    await asyncio.sleep(wait)
+                    continue
+            return
+        raise UpstreamError("the API server rejects a new bootstrap token; run it with --enable-bootstrap-token-auth")

@@ -1,0 +1,1 @@
+"""Sinks push credentials to readers that cannot ask."""

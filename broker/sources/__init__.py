@@ -1,0 +1,1 @@
+"""One module per kind of credential: its config and its mint."""

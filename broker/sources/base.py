@@ -1,0 +1,62 @@
+"""The registry of kinds, and what each kind's config has in common."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from broker.callers.pods import Pods
+from broker.core.clock import Clock
+from broker.core.credential import Credential
+from broker.core.policy import Rule
+from broker.core.settings import Kinded
+from broker.core.source import Source
+from broker.kube.cluster import Cluster
+from broker.sources.signer import Signer
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a source may use."""
+
+    name: str  # the credential's
+    node_name: str
+    state_dir: Path
+    clock: Clock
+    clusters: Mapping[str, Cluster]
+    pods: Pods
+    signer: Signer
+    # Fetches the credential that a `*_from` key names.
+    chained: Callable[[str], Awaitable[Credential]]
+
+
+class SourceConfig(Kinded, kw_only=True):
+    kinds: ClassVar[Mapping[str, str]] = {
+        "acr": "broker.sources.acr:Acr",
+        "artifact-registry": "broker.sources.artifact_registry:ArtifactRegistry",
+        "azure": "broker.sources.azure:Azure",
+        "gcp": "broker.sources.gcp:Gcp",
+        "local-jwt": "broker.sources.local_jwt:LocalJwt",
+        "service-account": "broker.sources.service_account:ServiceAccount",
+        "ssh-certificate": "broker.sources.ssh_certificate:SshCertificate",
+        "ssh-static": "broker.sources.ssh_static:SshStatic",
+        "tls-bootstrap": "broker.sources.tls_bootstrap:TlsBootstrap",
+    }
+
+    allow: tuple[Rule, ...] = ()
+
+    def build(self, context: Context) -> Source:
+        """Makes no network call. A `SetupError` here stops a start, or turns a reload down."""
+        raise NotImplementedError
+
+    def needs_pods(self) -> bool:
+        """Whether the daemon must watch this node's pods."""
+        return any(rule.namespace for rule in self.allow)
+
+    def needs_calling_pod(self) -> bool:
+        """Whether it exists only for a pod, so that no sink or chain can use it."""
+        return False
+
+    def agent_socket_path(self) -> Path | None:
+        """Where to serve it by the SSH agent protocol."""
+        return None

@@ -1,0 +1,39 @@
+"""`local-jwt`: a token that this node signs itself."""
+
+import secrets
+from typing import Annotated
+
+from broker.core.credential import Credential, Secret
+from broker.core.formats import Word
+from broker.core.settings import Between, Duration
+from broker.core.source import Order, Source
+from broker.sources.base import Context, SourceConfig
+
+
+class LocalJwt(SourceConfig):
+    """A JWT signed by this node. Verifiers find the keys by OIDC discovery on the metrics address."""
+
+    audience: Word
+    subject: Word | None = None  # default: nodecred:NODE:CREDENTIAL
+    lifetime: Annotated[Duration, Between("3s", "24h")] = Duration("10m")
+
+    def build(self, context: Context) -> Source:
+        context.signer.load()
+        return LocalJwtSource(self, context)
+
+
+class LocalJwtSource(Source):
+    def __init__(self, config: LocalJwt, context: Context) -> None:
+        self._config, self._context = config, context
+
+    async def mint(self, order: Order) -> Credential:
+        config, context = self._config, self._context
+        now = int(context.clock.now())
+        claims = {
+            "sub": config.subject or f"nodecred:{context.node_name}:{context.name}",
+            "aud": config.audience,
+            "iat": now,
+            "exp": now + int(config.lifetime),
+            "jti": secrets.token_urlsafe(16),
+        }
+        return Credential(Secret(await context.signer.sign(claims)), now + int(config.lifetime))

@@ -1,0 +1,40 @@
+"""Submitting CSRs as a kubelet does, or as one never would."""
+
+import base64
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.lab import pki
+from tests.lab.processes import wait_for
+
+CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+KUBELET_SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
+
+
+def request_pem(node, *, subject=None, extensions=(), key=None):
+    builder = x509.CertificateSigningRequestBuilder(subject or pki.subject(f"system:node:{node}", "system:nodes"))
+    for extension in extensions:
+        builder = builder.add_extension(extension, False)
+    request = builder.sign(key or ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
+    return request.public_bytes(serialization.Encoding.PEM)
+
+
+def manifest(node, *, usages=("digital signature", "client auth"), signer=KUBELET_SIGNER, **options):
+    request = base64.b64encode(request_pem(node, **options)).decode()
+    return {"metadata": {"generateName": "csr-"}, "spec": {"request": request, "signerName": signer, "usages": usages}}
+
+
+def submit(cluster, token, node, **options):
+    """Gives the CSR's name."""
+    return cluster.api("POST", CSRS, manifest(node, **options), token)["metadata"]["name"]
+
+
+def conditions(cluster, name):
+    return cluster.get(f"{CSRS}/{name}")["status"].get("conditions", [])
+
+
+def verdict(cluster, name):
+    """The condition, with its `type` and `message`."""
+    return wait_for(lambda: conditions(cluster, name), f"a verdict on {name}")[0]
