@@ -5,10 +5,14 @@ from collections.abc import Iterator
 import msgspec
 
 from broker.core.caller import Pod
-from broker.kube.objects import Fields, Object
+from broker.kube.objects import Fields, Metadata, Object
 
 # Others, such as kubectl's copy of the whole manifest, would only take up memory.
-_ANNOTATION_PREFIXES = ("nodecred/", "azure.workload.identity/", "iam.gke.io/")
+_ANNOTATION_PREFIXES = ("nodecred/", "azure.workload.identity/", "iam.gke.io/", "kubernetes.azure.com/acr-")
+
+
+def kept_annotations(metadata: Metadata) -> dict[str, str]:
+    return {key: text for key, text in metadata.annotations.items() if key.startswith(_ANNOTATION_PREFIXES)}
 
 
 class _Named(Fields):
@@ -93,9 +97,7 @@ class PodObject(Object):
             name=metadata.name,
             service_account=spec.service_account_name or "default",
             labels=metadata.labels,
-            annotations={
-                key: text for key, text in metadata.annotations.items() if key.startswith(_ANNOTATION_PREFIXES)
-            },
+            annotations=kept_annotations(metadata),
             images=tuple(container.image for container in containers),
             container_ids=tuple(each.container_id.rpartition("/")[2] for each in statuses if each.container_id),
             host_network=spec.host_network,

@@ -1,9 +1,12 @@
 """This node's pods, watched with the kubelet's own identity."""
 
 import asyncio
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 
+from msgspec.structs import replace
+
+from broker.callers.accounts import Accounts
 from broker.callers.pod_objects import PodObject
 from broker.core.caller import Pod
 from broker.core.errors import NotYet
@@ -33,6 +36,7 @@ class Pods:
         self.by_uid: dict[str, Pod] = {}
         self.by_name: dict[tuple[str, str], Pod] = {}
         self.by_container: dict[str, Pod] = {}
+        self.accounts = Accounts(self.by_uid, self._annotate)
         for pod in store.load():
             self._index(pod)
 
@@ -47,6 +51,7 @@ class Pods:
 
     async def run(self, cluster: Cluster) -> None:
         selectors = {"fieldSelector": f"spec.nodeName={self._node_name}"}
+        self.accounts.cluster = cluster
         self._watch = watch = Watch(cluster, "/api/v1/pods", PodObject, self, selectors)
         try:
             await watch.run()
@@ -73,11 +78,11 @@ class Pods:
 
     def changed(self, item: PodObject) -> None:
         pod, before = item.to_pod(), self.by_uid.get(item.metadata.uid)
+        if before:
+            pod = replace(pod, account_annotations=before.account_annotations)
         if pod == before:
             return
-        self._unindex(pod.uid)
-        self._index(pod)
-        self._store.put(pod.uid, pod)
+        self._keep(pod)
         self._news.set()
         self._news = asyncio.Event()
         if before and before.labels != pod.labels:
@@ -86,6 +91,15 @@ class Pods:
     def deleted(self, item: PodObject) -> None:
         self._remove(item.metadata.uid)
         self._on_gone(self.by_uid)
+
+    def _annotate(self, uid: str, annotations: Mapping[str, str]) -> None:
+        if (pod := self.by_uid.get(uid)) and pod.account_annotations != annotations:
+            self._keep(replace(pod, account_annotations=annotations))
+
+    def _keep(self, pod: Pod) -> None:
+        self._unindex(pod.uid)
+        self._index(pod)
+        self._store.put(pod.uid, pod)
 
     def _index(self, pod: Pod) -> None:
         self.by_uid[pod.uid] = self.by_name[pod.namespace, pod.name] = pod
@@ -101,3 +115,4 @@ class Pods:
     def _remove(self, uid: str) -> None:
         self._unindex(uid)
         self._store.remove(uid)
+        self.accounts.forget(uid)

@@ -22,6 +22,8 @@ class Pod(msgspec.Struct, frozen=True, gc=False):
     # Secrets that it lists as volumes, and those that any container can see, by mount or environment.
     volume_secrets: tuple[str, ...] = ()
     exposed_secrets: tuple[str, ...] = ()
+    # Those of its service account, once a source has needed them.
+    account_annotations: Mapping[str, str] | None = None
 
     @property
     def label(self) -> str:

@@ -1,0 +1,69 @@
+"""The annotations of pods' service accounts. A node may get those accounts, but not watch them."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from broker.callers.pod_objects import kept_annotations
+from broker.core.caller import Pod
+from broker.core.errors import BrokerError, NotYet, UpstreamError
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Object
+
+PATIENCE = 2.0
+# The least time between two reads for one pod: after a success, and while nothing is known.
+REREAD_AFTER, RETRY_AFTER = 5.0, 0.5
+
+
+@dataclass(slots=True)
+class _Read:
+    task: asyncio.Task[None] | None = None
+    next_at: float = 0.0
+    error: BrokerError | None = None
+
+
+class Accounts:
+    """Each pod has a reading of its own, so a new pod never starts from an old one."""
+
+    def __init__(self, pods: Mapping[str, Pod], remember: Callable[[str, Mapping[str, str]], None]) -> None:
+        self._pods, self._remember = pods, remember
+        self._reads: dict[str, _Read] = {}
+        self.cluster: Cluster | None = None
+
+    async def annotations(self, pod: Pod, *, reread: bool = False) -> Mapping[str, str]:
+        """Only a pod's first call, or `reread`, asks the API server. If that fails, the last reading stands."""
+        if pod.uid not in self._pods:
+            raise NotYet(f"{pod.label} is no longer on this node")
+        if (known := self._pods[pod.uid].account_annotations) is not None and not reread:
+            return known
+        read, loop = self._reads.setdefault(pod.uid, _Read()), asyncio.get_running_loop()
+        if self.cluster and not read.task and loop.time() >= read.next_at:
+            read.task = asyncio.create_task(self._read(self.cluster, pod, read))
+        if read.task:
+            await asyncio.wait([read.task], timeout=PATIENCE)
+        if (known := self._pods.get(pod.uid, pod).account_annotations) is not None:
+            return known
+        raise read.error.again() if read.error else NotYet(f"the account of {pod.label} is not known yet; ask again")
+
+    def forget(self, uid: str) -> None:
+        if (read := self._reads.pop(uid, None)) and read.task:
+            read.task.cancel()
+
+    async def _read(self, cluster: Cluster, pod: Pod, read: _Read) -> None:
+        path = f"/api/v1/namespaces/{pod.namespace}/serviceaccounts/{pod.service_account}"
+        pause = REREAD_AFTER
+        try:
+            self._remember(pod.uid, kept_annotations((await cluster.call("GET", path, Object)).metadata))
+        except BrokerError as error:
+            read.error = _explained(error, pod)
+            pause = max(RETRY_AFTER if pod.account_annotations is None else pause, error.retry_after or 0.0)
+        finally:
+            read.task, read.next_at = None, asyncio.get_running_loop().time() + pause
+
+
+def _explained(error: BrokerError, pod: Pod) -> BrokerError:
+    account = f"service account {pod.namespace}/{pod.service_account}"
+    if isinstance(error, ApiError) and error.status == 403 and "no relationship found" not in error.message:
+        advice = "nodes may from Kubernetes 1.34; on an older cluster, assign the identity in the config"
+        return UpstreamError(f"this node may not read {account}: {advice}", cause=error.message)
+    return NotYet(f"cannot read {account} yet; ask again", cause=error.message)

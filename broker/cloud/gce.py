@@ -1,0 +1,56 @@
+"""The instance's own identity, from Compute Engine's metadata server.
+
+google-auth takes this server's address from the environment at import, and retries on its own, so we call it directly.
+"""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from broker.cloud.google import id_token_in
+from broker.cloud.http import Http, Reply
+from broker.core.credential import Credential, Secret
+from broker.core.errors import Refused
+from broker.core.formats import WORD
+
+
+class _Token(msgspec.Struct):
+    access_token: str
+    expires_in: int
+
+
+class Instance:
+    def __init__(self, url: str, ca_file: Path | None) -> None:
+        self._url = f"{url.rstrip('/')}/computeMetadata/v1"
+        self._http = Http("Google's metadata server", ca_file, direct=True)
+
+    async def access_token(self, account: str, scopes: Sequence[str]) -> Credential:
+        asked_at = time.time()
+        token = (await self._get(f"instance/service-accounts/{account}/token", scopes=",".join(scopes))).json(_Token)
+        return Credential(Secret(token.access_token), asked_at + token.expires_in)
+
+    async def id_token(self, account: str, audience: str) -> Credential:
+        # Never format=full: that form names the instance, and would let its holder join a cluster as this node.
+        reply = await self._get(f"instance/service-accounts/{account}/identity", audience=audience)
+        return id_token_in(reply, reply.body.decode("latin-1").strip())
+
+    async def fact(self, path: str) -> str:
+        reply = await self._get(path)
+        if not (text := WORD.parse(reply.body.decode("latin-1").strip())):
+            raise reply.garbled()
+        return text
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _get(self, path: str, **params: str) -> Reply:
+        reply = await self._http.call(
+            "GET", f"{self._url}/{path}", params=params, headers={"Metadata-Flavor": "Google"}
+        )
+        if reply.status != 200:
+            raise Refused(
+                f"Google's metadata server answered {reply.status} for {path}; attach the service account to this node"
+            )
+        return reply

@@ -1,0 +1,105 @@
+"""HTTP to a cloud's endpoints, bounded in time and size. It follows no redirect and never retries."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from broker import __version__
+from broker.core import retry_after, tls
+from broker.core.errors import UpstreamError
+
+MAX_REPLY_BYTES = 2**20
+TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=5)
+# For a 429 that names no time.
+THROTTLE_PAUSE = 2.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    service: str
+    status: int
+    headers: Mapping[str, str] = field(repr=False)
+    body: bytes = field(repr=False)
+
+    def json(self, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.body, type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise self.garbled() from None
+
+    def garbled(self) -> UpstreamError:
+        return UpstreamError(f"{self.service} answered {self.status} with something unexpected; check its address")
+
+
+class Http:
+    """`service` names the other end in errors. Only `direct` calls, as to a metadata address, ignore HTTPS_PROXY."""
+
+    def __init__(self, service: str, ca_file: Path | None = None, *, direct: bool = False) -> None:
+        self.service, self._direct = service, direct
+        self._tls = tls.watched_context(ca_file)
+        if ca_file:
+            self._tls.get()
+        self._session: aiohttp.ClientSession | None = None
+
+    async def call(
+        self,
+        method: str,
+        url: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        data: bytes | Mapping[str, str] | None = None,
+        json: object = None,
+    ) -> Reply:
+        """A 2xx or 4xx reply. No answer, a redirect, 408, 429 and 5xx raise `UpstreamError`. A mapping is a form."""
+        parts = urlsplit(url)
+        where = f"{self.service} at {parts.netloc}"
+        try:
+            async with self._pool().request(
+                method,
+                url,
+                params=params,
+                headers=headers,
+                data=data,
+                json=json,
+                ssl=self._tls.get() if parts.scheme == "https" else True,
+                allow_redirects=False,
+            ) as reply:
+                if reply.status in (408, 429) or reply.status // 100 not in (2, 4):
+                    wait = retry_after.seconds(reply.headers.get("Retry-After"))
+                    wait = THROTTLE_PAUSE if wait is None and reply.status == 429 else wait
+                    raise UpstreamError(f"{where} answered {reply.status}; ask again later", retry_after=wait)
+                return Reply(self.service, reply.status, reply.headers, await _read(reply, where))
+        except aiohttp.ClientConnectorCertificateError:
+            raise UpstreamError(f"{where} has a certificate that is not trusted; check ca_file") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise UpstreamError(f"no answer from {where} ({type(error).__name__}); see nodecred doctor") from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _pool(self) -> aiohttp.ClientSession:
+        self._session = self._session or aiohttp.ClientSession(
+            headers={"User-Agent": f"nodecred/{__version__}"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=TIMEOUT,
+            trust_env=not self._direct,
+        )
+        return self._session
+
+
+async def _read(reply: aiohttp.ClientResponse, where: str) -> bytes:
+    content = bytearray()
+    async for chunk in reply.content.iter_any():
+        content += chunk
+        if len(content) > MAX_REPLY_BYTES:
+            raise UpstreamError(f"{where} sent a reply over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+    return bytes(content)

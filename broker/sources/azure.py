@@ -1,0 +1,164 @@
+"""`azure`: an access token from Entra ID, or from the VM's managed identity."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated
+
+from broker.cloud.azure_login import (
+    ARM_SCOPE,
+    EXCHANGE_AUDIENCE,
+    PUBLIC_AUTHORITY,
+    SCOPE,
+    Auth,
+    AzureLogin,
+    ClientId,
+    TenantId,
+    as_scope,
+)
+from broker.core.caller import Caller, Pod
+from broker.core.credential import Credential, Secret
+from broker.core.errors import Denied
+from broker.core.formats import HttpsUrl, Name, Url, Word
+from broker.core.settings import InputFile, Invalid, Right, Upstream
+from broker.core.source import Order, Request, Source
+from broker.sources import federation
+from broker.sources.azure_identities import CLIENT_ANNOTATION, SELECTORS, Assignment, Identity, annotated, named
+from broker.sources.base import Context, SourceConfig
+
+
+class Azure(SourceConfig, kw_only=True):
+    """An Azure access token, for an identity that the config or the pod's service account assigns."""
+
+    auth: Auth = "workload"
+    tenant_id: TenantId | None = None
+    client_id: ClientId | None = None  # for every caller that `identities` does not match
+    identities: tuple[Assignment, ...] = ()
+    scopes: tuple[Annotated[str, SCOPE], ...] = ()  # default: any
+    authority: HttpsUrl = PUBLIC_AUTHORITY
+    imds_url: Url | None = None
+    ca_file: InputFile | None = None
+    audience: Word = EXCHANGE_AUDIENCE
+    subject_from: Name | None = None  # default: the calling pod's own token
+    secret_file: InputFile | None = None
+    certificate_file: InputFile | None = None
+    certificate_password_file: InputFile | None = None
+
+    def __post_init__(self) -> None:
+        self.login()
+        if self.subject_from and self.auth != "workload":
+            raise Invalid("subject_from", 'goes with auth = "workload"; remove it, or change auth')
+        if self.auth == "managed-identity":
+            return
+        if not self.tenant_id and (self.client_id or not all(each.tenant_id for each in self.identities)):
+            raise Invalid("tenant_id", "is missing; add it")
+        if not (self.pod_is_proof() or self.client_id or self.identities):
+            raise Invalid("client_id", "is missing; the node holds this login, so give client_id or identities")
+
+    def login(self) -> AzureLogin:
+        return AzureLogin(**{key: getattr(self, key) for key in AzureLogin.__struct_fields__ if hasattr(self, key)})
+
+    def pod_is_proof(self) -> bool:
+        return self.auth == "workload" and not self.subject_from
+
+    def assigned(self, pod: Pod | None) -> list[Identity]:
+        """What the config gives this pod, or with None a caller that is no pod."""
+        mapped = [
+            Identity(each.tenant_id or self.tenant_id, each.client_id, each.object_id, each.resource_id)
+            for each in self.identities
+            if pod and each.pod_mismatch(pod) is None
+        ]
+        has_default = self.client_id or (self.auth == "managed-identity" and not self.identities)
+        return mapped or ([Identity(self.tenant_id, self.client_id)] if has_default else [])
+
+    def build(self, context: Context) -> Source:
+        return AzureSource(self, context)
+
+    def needs_calling_pod(self) -> bool:
+        return self.pod_is_proof() or not self.assigned(None)
+
+    def clusters_used(self) -> dict[str, str]:
+        return {"auth": "local"} if self.pod_is_proof() else {}
+
+    def upstreams(self) -> Iterable[Upstream]:
+        return self.login().upstreams()
+
+    def rights(self) -> Iterable[Right]:
+        if self.pod_is_proof():
+            yield Right("local", "request-serviceaccounts-token-audience", self.audience)
+
+    def secret_files(self) -> Iterable[Path]:
+        return self.login().secret_files()
+
+
+class AzureSource(Source):
+    wanted_life = federation.WANTED_LIFE
+
+    def __init__(self, config: Azure, context: Context) -> None:
+        from broker.cloud.azure import AzureTokens
+
+        self._config, self._context = config, context
+        self._tokens = AzureTokens(config.login())
+        self._scopes = {_plain(scope) for scope in config.scopes}
+
+    async def order(self, request: Request, caller: Caller) -> Order:
+        federation.check_params(request, ("scope", "resource", *SELECTORS))
+        scope = self._scope(request.params.get("scope") or request.params.get("resource"))
+        pod = federation.calling_pod(caller, self._context) if self._config.pod_is_proof() else None
+        identity = await self._identity(caller, request.params)
+        params = {"scope": scope, "tenant_id": identity.tenant_id, "client_id": identity.client_id}
+        return Order(pod, {key: text for key, text in params.items() if text})
+
+    async def mint(self, order: Order) -> Credential:
+        config, pod = self._config, order.pod
+        identity = Identity(order.params.get("tenant_id"), order.params.get("client_id"))
+        if pod and not order.proof and not config.assigned(pod):
+            await federation.confirm_annotations(
+                self._context, pod, lambda annotations: identity in annotated(pod, annotations, config.tenant_id)
+            )
+        return await self.token(identity, order.params["scope"], pod, order.proof)
+
+    async def token(self, identity: Identity, scope: str, pod: Pod | None, proof: Secret | None = None) -> Credential:
+        """A `proof` takes the place of the token that workload identity would fetch."""
+        config = self._config
+        if config.subject_from and not proof:
+            proof = (await self._context.chained(config.subject_from)).token
+        elif config.pod_is_proof() and not proof:
+            assert pod
+            proof = await federation.pod_token(self._context, pod, config.audience)
+        return await self._tokens.get(
+            scope, tenant_id=identity.tenant_id, client_id=identity.client_id, assertion=proof
+        )
+
+    async def close(self) -> None:
+        await self._tokens.close()
+
+    def _scope(self, asked: str | None) -> str:
+        if not asked:
+            return as_scope(self._config.scopes[0]) if self._scopes else ARM_SCOPE
+        scope = as_scope(SCOPE.check(asked, "the scope"))
+        if self._scopes and _plain(scope) not in self._scopes:
+            raise Denied(f"scope {scope} is not allowed; add it to the scopes of credential {self._context.name}")
+        return scope
+
+    async def _identity(self, caller: Caller, params: Mapping[str, str]) -> Identity:
+        config, pod = self._config, caller if isinstance(caller, Pod) else None
+        identities = config.assigned(pod)
+        advice = f"assign it under identities in credential {self._context.name}"
+        if pod and not identities and config.pod_is_proof():
+            accounts = self._context.pods.accounts
+            advice = f"set {CLIENT_ANNOTATION} on service account {pod.namespace}/{pod.service_account}, or {advice}"
+            try:
+                identities = annotated(pod, await accounts.annotations(pod), config.tenant_id)
+            except Denied:
+                identities = []
+            if not named(identities, params):
+                # Its owner may have just put the annotation right.
+                identities = annotated(pod, await accounts.annotations(pod, reread=True), config.tenant_id)
+        if identity := named(identities, params):
+            return identity
+        what = "the identity that it named" if identities else "an Azure identity"
+        raise Denied(f"Identity not found: this caller has not been given {what}; {advice}")
+
+
+def _plain(scope: str) -> str:
+    return scope.lower().removesuffix("/.default").rstrip("/")

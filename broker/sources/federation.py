@@ -1,0 +1,41 @@
+"""What the cloud sources share when a pod's own token is the proof."""
+
+from collections.abc import Callable, Mapping
+
+from broker.core.caller import Caller, Pod
+from broker.core.credential import Secret
+from broker.core.errors import BadRequest, Denied, NotYet
+from broker.core.source import Request
+from broker.kube.tokens import request_token
+from broker.sources.base import Context
+
+# The cloud SDKs ask again on nearly every call once five minutes are left.
+WANTED_LIFE = 600.0
+# The shortest that the API server grants. The token is used once, and never leaves the daemon but for the cloud.
+PROOF_LIFETIME = 600
+
+
+def check_params(request: Request, known: tuple[str, ...]) -> None:
+    if any(key not in known for key in request.params):
+        raise BadRequest(f"the parameters of this credential are {', '.join(known)}")
+
+
+def calling_pod(caller: Caller, context: Context) -> Pod:
+    if not isinstance(caller, Pod):
+        raise Denied(f"{context.name} logs in with the calling pod's own token, and this caller is not a pod")
+    return caller
+
+
+async def pod_token(context: Context, pod: Pod, audience: str) -> Secret:
+    cluster = context.clusters["local"]
+    return (await request_token(cluster, pod.namespace, pod.service_account, PROOF_LIFETIME, [audience], pod)).token
+
+
+async def confirm_annotations(context: Context, pod: Pod, still_hold: Callable[[Mapping[str, str]], bool]) -> None:
+    """Before each mint, so that an edit to the account takes effect at the next renewal."""
+    changed = f"the annotations of service account {pod.namespace}/{pod.service_account} have changed; ask again"
+    # A request would have seen this change, so this is a renewal of what nobody can ask for any more.
+    if not still_hold(await context.pods.accounts.annotations(pod)):
+        raise Denied(changed)
+    if not still_hold(await context.pods.accounts.annotations(pod, reread=True)):
+        raise NotYet(changed)

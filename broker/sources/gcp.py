@@ -1,0 +1,96 @@
+"""`gcp`: the config of a Google identity. `gcp_source` mints it, and is imported with the SDK only to serve."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from broker.core.caller import Pod
+from broker.core.formats import Format, HttpsUrl, Name, Url, Word
+from broker.core.policy import PodRule
+from broker.core.settings import Between, Duration, InputFile, Invalid, Right, Upstream
+from broker.core.source import Source
+from broker.sources.base import Context, SourceConfig
+
+# The SDK puts an address into the URL unchecked.
+EMAIL = Format(r"[a-z0-9][a-z0-9._-]{0,99}@[a-z0-9][a-z0-9.-]{0,152}", "a service account's email", fold_case=True)
+SCOPE = Format(r"[A-Za-z][A-Za-z0-9._:/-]{0,255}", "a scope, such as https://www.googleapis.com/auth/cloud-platform")
+_POOL = re.compile(r"/projects/([0-9]+)/locations/[^/]+/workloadIdentityPools/([\w.-]+)/providers/")
+
+Email = Annotated[str, EMAIL]
+
+
+class Assignment(PodRule, kw_only=True):
+    """Gives a service account to the pods that match, if `allow` admits them."""
+
+    impersonate: Email
+
+
+class Gcp(SourceConfig, kw_only=True):
+    """A Google access token or ID token, by workload identity federation or from the instance's identity."""
+
+    auth: Literal["workload", "instance"] = "workload"
+    provider: Word | None = None
+    audience: Word | None = None  # of the pod's token; default: the provider
+    subject_from: Name | None = None  # default: the calling pod's own token
+    impersonate: Email | None = None  # for every caller that `identities` does not match
+    identities: tuple[Assignment, ...] = ()
+    annotations: bool = True  # whether to read GKE's annotation, where the config assigns nothing
+    scopes: tuple[Annotated[str, SCOPE], ...] = ()  # default: any
+    id_token_audiences: tuple[Word, ...] | None = None  # default: any, unless scopes are limited
+    lifetime: Annotated[Duration, Between("10m", "12h")] = Duration("1h")  # of an impersonated token
+    project_id: Word | None = None
+    project_number: int | None = None  # default: the provider's
+    universe_domain: Word = "googleapis.com"
+    sts_url: HttpsUrl = "https://sts.googleapis.com/v1/token"
+    iam_url: HttpsUrl | None = None  # default: beside sts_url
+    metadata_url: Url | None = None  # default: Google's own metadata server
+    ca_file: InputFile | None = None
+
+    def __post_init__(self) -> None:
+        if self.auth == "workload" and not self.provider:
+            raise Invalid("provider", "is missing; give the workload identity provider, as //iam.googleapis.com/…")
+        for key in ("provider", "audience", "subject_from"):
+            if self.auth == "instance" and getattr(self, key):
+                raise Invalid(key, 'goes with auth = "workload"; remove it, or change auth')
+
+    def pod_is_proof(self) -> bool:
+        return self.auth == "workload" and not self.subject_from
+
+    def assigned(self, pod: Pod | None) -> list[str]:
+        """The accounts that the config lets this pod act as, or with None a caller that is no pod."""
+        mapped = [each.impersonate for each in self.identities if pod and each.pod_mismatch(pod) is None]
+        return mapped or ([self.impersonate] if self.impersonate else [])
+
+    def pool(self) -> tuple[str, str]:
+        """Its project's number, if the provider's name shows that, and its own name."""
+        match = _POOL.search(self.provider or "")
+        return (match[1], match[2]) if match else ("", "federated")
+
+    def iam(self) -> str:
+        """Never the public service for a token from a private STS."""
+        return self.iam_url or "https://" + re.sub(r"^sts\b", "iamcredentials", urlsplit(self.sts_url).netloc)
+
+    def metadata(self) -> str:
+        return self.metadata_url or f"http://{os.environ.get('GCE_METADATA_HOST', 'metadata.google.internal')}"
+
+    def build(self, context: Context) -> Source:
+        from broker.sources.gcp_source import GcpSource
+
+        return GcpSource(self, context)
+
+    def needs_calling_pod(self) -> bool:
+        return self.pod_is_proof() or bool(self.identities and not self.impersonate)
+
+    def clusters_used(self) -> dict[str, str]:
+        return {"auth": "local"} if self.pod_is_proof() else {}
+
+    def upstreams(self) -> Iterable[Upstream]:
+        yield Upstream(self.sts_url if self.auth == "workload" else self.metadata(), self.ca_file)
+        if self.impersonate or self.identities or (self.pod_is_proof() and self.annotations):
+            yield Upstream(self.iam(), self.ca_file)
+
+    def rights(self) -> Iterable[Right]:
+        if self.pod_is_proof():
+            yield Right("local", "request-serviceaccounts-token-audience", self.audience or self.provider or "")

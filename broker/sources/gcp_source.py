@@ -1,0 +1,166 @@
+"""Mints a `gcp` credential."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from broker.cloud.claims import unverified_claims
+from broker.cloud.gce import Instance
+from broker.cloud.google import CLOUD_PLATFORM, DEFAULT_SCOPES, GoogleTokens
+from broker.core.caller import Caller, Pod
+from broker.core.credential import Credential, Secret
+from broker.core.errors import BadRequest, Denied
+from broker.core.formats import WORD
+from broker.core.source import Order, Request, Source
+from broker.sources import federation
+from broker.sources.base import Context
+from broker.sources.gcp import EMAIL, SCOPE, Gcp
+
+ANNOTATION = "iam.gke.io/gcp-service-account"
+MAX_SCOPES = 32
+_INSTANCE_FACTS = {
+    "email": "instance/service-accounts/default/email",
+    "project_id": "project/project-id",
+    "project_number": "project/numeric-project-id",
+}
+
+
+def annotated(pod: Pod, annotations: Mapping[str, str]) -> str | None:
+    if not (text := annotations.get(ANNOTATION, "").strip()):
+        return None
+    if email := EMAIL.parse(text):
+        return email
+    account = f"service account {pod.namespace}/{pod.service_account}"
+    raise Denied(f"annotation {ANNOTATION} of {account} must be {EMAIL.description}")
+
+
+class GcpSource(Source):
+    """An order holds all that the metadata door tells without a mint. What only the instance knows is in `details`."""
+
+    wanted_life = federation.WANTED_LIFE
+
+    def __init__(self, config: Gcp, context: Context) -> None:
+        self._config, self._context = config, context
+        self._google = GoogleTokens(config.sts_url, config.iam(), config.ca_file)
+        self._instance = Instance(config.metadata(), config.ca_file)
+        number, self._pool = config.pool()
+        facts = {
+            "project_id": config.project_id,
+            "project_number": str(config.project_number or number),
+            "universe_domain": config.universe_domain,
+        }
+        self._facts = {key: text for key, text in facts.items() if text}
+        self._instance_facts: dict[str, str] = {}
+
+    async def order(self, request: Request, caller: Caller) -> Order:
+        federation.check_params(request, ("scope", "audience", "email"))
+        config, asked = self._config, request.params
+        pod = federation.calling_pod(caller, self._context) if config.pod_is_proof() else None
+        params = await self._identity(caller, asked.get("email", "").lower())
+        if "audience" not in asked:
+            params["scope"] = " ".join(self._scopes(asked.get("scope", "")))
+        elif "scope" in asked:
+            raise BadRequest("give scope for an access token, or audience for an ID token, but not both")
+        else:
+            params["audience"] = self._audience(asked["audience"], "impersonate" in params)
+        return Order(pod, params | self._facts)
+
+    async def mint(self, order: Order) -> Credential:
+        config, pod, params = self._config, order.pod, order.params
+        target = params.get("impersonate")
+        if pod and not order.proof and config.annotations and not config.assigned(pod):
+            await federation.confirm_annotations(self._context, pod, lambda found: annotated(pod, found) == target)
+        if audience := params.get("audience"):
+            credential = await self._id_token(order, audience)
+        else:
+            account = params.get("email", "default")
+            credential = await self.token(target, params["scope"].split(), pod, order.proof, account)
+        if config.auth == "instance" and not self._instance_facts:
+            self._instance_facts = {key: await self._instance.fact(path) for key, path in _INSTANCE_FACTS.items()}
+        return replace(credential, details={**self._instance_facts, **params})
+
+    async def token(
+        self,
+        impersonate: str | None,
+        scopes: Sequence[str],
+        pod: Pod | None,
+        proof: Secret | None = None,
+        instance_account: str = "default",
+    ) -> Credential:
+        """An access token. A `proof` takes the place of the token that federation would fetch."""
+        if not impersonate:
+            return (await self._log_in(scopes, pod, proof, instance_account))[0]
+        login, who = await self._log_in([CLOUD_PLATFORM], pod, proof)
+        return await self._google.impersonate(login.token, who, impersonate, scopes, self._config.lifetime)
+
+    async def close(self) -> None:
+        await self._google.close()
+        await self._instance.close()
+
+    async def _id_token(self, order: Order, audience: str) -> Credential:
+        if not (target := order.params.get("impersonate")):
+            return await self._instance.id_token(order.params.get("email", "default"), audience)
+        login, who = await self._log_in([CLOUD_PLATFORM], order.pod, order.proof)
+        return await self._google.id_token(login.token, who, target, audience)
+
+    async def _log_in(
+        self, scopes: Sequence[str], pod: Pod | None, proof: Secret | None, instance_account: str = "default"
+    ) -> tuple[Credential, str]:
+        """The login before any impersonation, and how IAM names its holder."""
+        config = self._config
+        if not config.provider:
+            assert not proof, "the instance's identity must never stand in for a pod's own proof"
+            return await self._instance.access_token(instance_account, scopes), "this node's service account"
+        if config.subject_from and not proof:
+            proof = (await self._context.chained(config.subject_from)).token
+        elif not proof:
+            assert pod
+            proof = await federation.pod_token(self._context, pod, config.audience or config.provider)
+        who = f"principal:{config.provider.partition('/providers/')[0]}/subject/{unverified_claims(proof).sub}"
+        return await self._google.exchange(config.provider, proof, scopes), who
+
+    async def _identity(self, caller: Caller, named: str) -> dict[str, str]:
+        config, pod = self._config, caller if isinstance(caller, Pod) else None
+        accounts = config.assigned(pod)
+        if pod and not accounts and config.pod_is_proof() and config.annotations:
+            try:
+                email = annotated(pod, await self._context.pods.accounts.annotations(pod))
+            except Denied:
+                # Its owner may have just put the annotation right.
+                email = annotated(pod, await self._context.pods.accounts.annotations(pod, reread=True))
+            accounts = [email] if email else []
+        for email in accounts:
+            if named in ("", email):
+                return {"email": email, "impersonate": email}
+        # With a list of identities, the node's own login is only the way to them.
+        if not accounts and (config.pod_is_proof() or not config.identities):
+            if config.auth == "instance":
+                # The metadata server refuses an account that is not the instance's.
+                return {"email": EMAIL.check(named, "the account")} if named else {}
+            if named in ("", self._pool.lower()):
+                return {"email": self._pool}
+        advice = f"assign it under identities in credential {self._context.name}"
+        raise Denied(f"this caller has not been given that Google service account; {advice}")
+
+    def _scopes(self, asked: str) -> list[str]:
+        allowed = self._config.scopes
+        scopes = sorted({SCOPE.check(scope, "each scope") for scope in re.split("[, ]", asked) if scope})
+        if len(scopes) > MAX_SCOPES:
+            raise BadRequest(f"the limit is {MAX_SCOPES} scopes for one token")
+        for scope in scopes:
+            if allowed and scope not in allowed:
+                raise Denied(f"scope {scope} is not allowed; add it to the scopes of credential {self._context.name}")
+        return scopes or sorted(allowed or DEFAULT_SCOPES)
+
+    def _audience(self, asked: str, impersonating: bool) -> str:
+        config, audience = self._config, WORD.check(asked, "the audience")
+        if config.auth == "workload" and not impersonating:
+            raise Denied(
+                f"only a Google service account has ID tokens; set impersonate, or the annotation {ANNOTATION}"
+            )
+        limited = config.id_token_audiences is not None or config.scopes
+        if limited and audience not in (config.id_token_audiences or ()):
+            raise Denied(
+                f"that audience is not allowed; add it to id_token_audiences of credential {self._context.name}"
+            )
+        return audience
