@@ -8,25 +8,33 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from broker.core.credential import Secret
 from broker.core.errors import SetupError
 from broker.core.files import read_text
 
 PrivateKey = ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 PublicKey = ed25519.Ed25519PublicKey | ec.EllipticCurvePublicKey | rsa.RSAPublicKey
 
+# Room for an RSA key of 16,384 bits.
+MAX_KEY_LENGTH = 16 * 1024
 
-def parse_private_key(text: str, origin: object) -> PrivateKey:
-    """In OpenSSH's format or in PEM."""
+
+def parse_private_key(text: str, origin: object, *, validate: bool = True) -> PrivateKey:
+    """In OpenSSH's format or in PEM. Validating an RSA key can take seconds, and only signing needs it."""
+    if len(text) > MAX_KEY_LENGTH:
+        raise SetupError(f"{origin} is over the limit of {MAX_KEY_LENGTH >> 10} KiB for a key")
     load = serialization.load_ssh_private_key if "OPENSSH PRIVATE" in text else serialization.load_pem_private_key
     try:
-        key = load(text.encode(), None)
+        key = load(text.encode(), None, unsafe_skip_rsa_key_validation=not validate)
+        if isinstance(key, PrivateKey):
+            # This fails for a curve that SSH has no name for.
+            public_line(key.public_key())
+            return key
     except TypeError:
         raise SetupError(f"{origin} is encrypted; remove the passphrase with ssh-keygen -p") from None
-    except (ValueError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, PrivateKey):
-        raise SetupError(f"{origin} is not an Ed25519, ECDSA or RSA private key; is it the .pub file?")
-    return key
+    except (ValueError, UnsupportedAlgorithm, NotImplementedError):
+        pass
+    raise SetupError(f"{origin} is not an Ed25519, ECDSA or RSA private key; is it the .pub file?")
 
 
 def read_private_key(path: Path) -> PrivateKey:
@@ -38,6 +46,12 @@ def read_private_key(path: Path) -> PrivateKey:
 def refuse_if_world_readable(path: Path) -> None:
     if path.stat().st_mode & 0o004:
         raise SetupError(f"{path} is world-readable; run chmod 600 on it")
+
+
+def private_text(key: PrivateKey) -> Secret:
+    """In OpenSSH's format, which every client reads."""
+    form = serialization.PrivateFormat.OpenSSH
+    return Secret(key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()).decode())
 
 
 def public_line(key: PublicKey) -> str:

@@ -1,0 +1,17 @@
+"""Passwords, as people save them."""
+
+from broker.core.credential import Secret
+from broker.core.errors import SetupError
+
+# OpenSSH reads no more from an askpass program.
+MAX_PASSWORD_BYTES = 1022
+
+
+def parse_password(text: str, origin: object) -> Secret:
+    """Only line ends are taken off: a space at either end is part of the password."""
+    password = text.rstrip("\r\n")
+    if not password or any(character in password for character in "\r\n\0"):
+        raise SetupError(f"{origin} must hold the password alone, on one line")
+    if len(password.encode()) > MAX_PASSWORD_BYTES:
+        raise SetupError(f"{origin} is over the limit of {MAX_PASSWORD_BYTES} bytes for a password")
+    return Secret(password)
