@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check -c constraints.txt
 
 .PHONY: test lint demo bench chaos dist protos
 
-test: .venv/.with-test
+test: .venv/.with-test .tools/wheels
 	$(BIN)/python -m tests.lab.tools
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
@@ -18,7 +18,7 @@ lint: .venv/.with-test .venv/.with-lint
 demo: .venv/.with-test
 	$(BIN)/python -m tests.demo
 
-bench: .venv/.with-test
+bench: .venv/.with-test .tools/wheels
 	$(BIN)/python -m tests.bench $(ONLY)
 
 chaos: .venv/.with-test
@@ -37,4 +37,10 @@ $(BIN)/pip:
 # One stamp for each extra. Even an editable install copies the scripts in plugins/bin.
 .venv/.with-%: pyproject.toml constraints.txt $(wildcard plugins/bin/*) | $(BIN)/pip
 	$(INSTALL) -e '.[$*]'
+	touch $@
+
+# The tests have no network, and some install the product as a user would.
+.tools/wheels: pyproject.toml constraints.txt | .venv/.with-test
+	$(BIN)/pip wheel --disable-pip-version-check -q -c constraints.txt -w $@ . hatchling pip
+	rm $@/nodecred-*
 	touch $@

@@ -1,10 +1,12 @@
-"""`check-config`."""
+"""`check-config` and `schema`."""
 
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from broker.cli.common import print_json
 
 
 def check_config(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
@@ -19,6 +21,8 @@ def check_config(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
 
     config = load(file)
     if isinstance(config, NodeConfig):
+        for credential in config.credentials.values():
+            credential.check_files()
         for warning in config.warnings():
             print(f"nodecred: warning: {warning}", file=sys.stderr)
         print(f"{file} is a valid node config")
@@ -27,3 +31,17 @@ def check_config(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
         for attestor in config.attestors:
             attestor.build()
         print(f"{file} is a valid issuer config")
+
+
+def schema(issuer: Annotated[bool, typer.Option("--issuer", help="The issuer's, not the node's.")] = False) -> None:
+    """Print the config's JSON Schema, for editors and linters.
+
+    \b
+    Example:
+      nodecred schema > nodecred.schema.json
+    """
+    from broker.config.node import NodeConfig
+    from broker.config.schema import json_schema
+    from broker.issuer.config import IssuerConfig
+
+    print_json(json_schema(IssuerConfig if issuer else NodeConfig))

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from broker import __version__
-from broker.cli import configs, credentials, enroll, redirect, servers, ssh_ca
+from broker.cli import configs, credentials, doctor, enroll, operate, redirect, servers, ssh_ca
 from broker.core.errors import BrokerError, SetupError
 
 EXAMPLES = """\
@@ -34,12 +35,29 @@ for command in (
     credentials.get,
     credentials.kubeconfig,
     credentials.pod_login,
+    operate.status,
+    operate.whoami,
+    operate.refresh,
+    operate.reload,
+    doctor.doctor,
     configs.check_config,
+    configs.schema,
     enroll.enroll,
     redirect.redirect,
     ssh_ca.ssh_ca,
 ):
     app.command()(command)
+
+
+@app.command()
+def completion(shell: Literal["bash", "zsh", "fish"]) -> None:
+    """Print a shell's completion script.
+
+    \b
+    Example:
+      source <(nodecred completion bash)
+    """
+    print(get_completion_script(prog_name="nodecred", complete_var="_NODECRED_COMPLETE", shell=shell))
 
 
 def _print_version(asked: bool) -> None:

@@ -50,7 +50,7 @@ def issuer(config: Annotated[Path, typer.Option(help="The issuer's config.")]) -
     from broker.daemon.issuer import IssuerDaemon
 
     loaded = load_issuer(config)
-    raise typer.Exit(process.run("issuer", lambda jobs: IssuerDaemon(loaded, jobs).run()))
+    raise typer.Exit(process.run("issuer", lambda jobs: IssuerDaemon(loaded, jobs, config.absolute()).run()))
 
 
 def _dev_mode() -> tuple["NodeConfig", Callable[[str], None]]:

@@ -54,6 +54,12 @@ class NodeConfig(Section):
         yield from ((f"files[{index}]", each) for index, each in enumerate(self.files))
         yield from ((f"secret_syncs[{index}]", each) for index, each in enumerate(self.secret_syncs))
 
+    def agent_sockets(self) -> dict[str, Path]:
+        return {name: path for name, each in self.credentials.items() if (path := each.agent_socket_path())}
+
+    def unix_sockets(self) -> list[Path]:
+        return [self.node.run_dir / "broker.sock", self.node.run_dir / "http.sock", *self.agent_sockets().values()]
+
     def needs_pods(self) -> bool:
         return any(each.needs_pods() or each.needs_calling_pod() for each in self.credentials.values())
 

@@ -44,6 +44,10 @@ def check(config: NodeConfig, reader: Reader) -> None:
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
         raise reader.problem(cycle[0], f"needs itself to log in: {' → '.join(cycle)}; break the cycle") from None
+    titles = [each.title for each in config.secret_syncs]
+    for index, title in enumerate(titles):
+        if title in titles[:index]:
+            raise reader.problem(f"secret_syncs[{index}]", "repeats an earlier sync; remove it, or give each a name")
     _check_node(config, reader)
     _check_paths(config, reader)
 
@@ -80,13 +84,7 @@ def _check_paths(config: NodeConfig, reader: Reader) -> None:
     for key, path in secret_paths.items():
         if path.resolve().is_relative_to(run_dir.resolve()):
             raise reader.problem(key, "must lie outside run_dir, which pods mount")
-    agents = (each.agent_socket_path() for each in config.credentials.values())
-    paths = [
-        run_dir / "broker.sock",
-        run_dir / "http.sock",
-        *filter(None, agents),
-        *(each.path for each in config.files),
-    ]
+    paths = [*config.unix_sockets(), *(each.path for each in config.files)]
     for path, uses in Counter(paths).items():
         if uses > 1:
             raise reader.problem("", f"{path} is used twice; give each file and socket a path of its own")

@@ -100,9 +100,9 @@ class Cache:
             self._record_failure(entry, error)
         else:
             entry.credential, entry.error, entry.failures = credential, None, 0
-            entry.renew_at = timing.renewal_time(
-                credential.issued_at, credential.expires_at, random.random(), grant.offer.source.wanted_life
-            )
+            source, issued_at = grant.offer.source, credential.issued_at
+            due = timing.renewal_time(issued_at, credential.expires_at, random.random(), source.wanted_life)
+            entry.renew_at = min(due, issued_at + source.fresh_for)
             entry.receivers.clear()
         finally:
             entry.flight = None

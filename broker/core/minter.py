@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from prometheus_client import Counter, Histogram
@@ -9,7 +10,7 @@ from prometheus_client import Counter, Histogram
 from broker.core import log, timing
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Credential
-from broker.core.errors import BrokerError, UpstreamError
+from broker.core.errors import BrokerError, Refused, UpstreamError
 from broker.core.source import Grant
 
 MINT_TIMEOUT = 20.0
@@ -24,6 +25,13 @@ DURATION = Histogram(
     ["credential"],
     buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, MINT_TIMEOUT),
 )
+
+
+def count_from_zero(names: Iterable[str]) -> None:
+    """Prometheus sees no increase in a series that first appears at 1."""
+    for name in names:
+        for result in ("ok", UpstreamError.result, Refused.result):
+            MINTS.labels(name, result)
 
 
 class Minter:
@@ -49,7 +57,9 @@ class Minter:
         finally:
             DURATION.labels(name).observe(self._clock.monotonic() - started)
         MINTS.labels(name, "ok").inc()
-        log.audit("mint", **about, result="ok", expires_at=rfc3339(credential.expires_at), details=credential.details)
+        # With its key, an SSH certificate is a login.
+        details = {key: text for key, text in credential.details.items() if key != "certificate"}
+        log.audit("mint", **about, result="ok", expires_at=rfc3339(credential.expires_at), details=details)
         return credential
 
     async def _call_source(self, grant: Grant) -> Credential:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NoReturn
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
 from broker.core import log, policy
 from broker.core.cache import Cache
@@ -29,6 +29,7 @@ MAX_RECEIVERS = 4096
 WATCH_RECHECK = 30.0
 
 REQUESTS = Counter("nodecred_requests", "Requests for a credential.", ["door", "result"])
+IN_FLIGHT = Gauge("nodecred_requests_in_flight", "Requests that are waiting, as for a mint.")
 _requests = cache(REQUESTS.labels)
 
 
@@ -42,6 +43,7 @@ class Service:
         self._watchers: set[asyncio.Event] = set()
         self._in_flight = 0
         self._settled: asyncio.Event | None = None
+        IN_FLIGHT.set_function(lambda: self._in_flight)
 
     def configure(self, offers: Mapping[str, Offer]) -> None:
         self.offers = offers

@@ -61,6 +61,7 @@ class Right(NamedTuple):
     namespace: str = ""
     name: str = ""
     group: str = ""
+    field_selector: str = ""
 
 
 class Section(msgspec.Struct):

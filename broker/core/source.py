@@ -1,5 +1,6 @@
 """What passes between a door, the cache and a source."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Source(ABC):
     on_demand = False
     # Clients refresh below some remaining life; renew early enough to stay above this.
     wanted_life = 0.0
+    # Minted again after this many seconds at most, however long it stays valid: its upstream may have changed.
+    fresh_for = math.inf
 
     async def order(self, request: Request, caller: Caller) -> Order:
         """Validates the request of a caller that `allow` admits. It runs on every request, so it must be quick."""

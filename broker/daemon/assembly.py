@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 from broker.callers.pods import Pods
 from broker.config.node import NodeConfig
 from broker.config.references import fingerprints
+from broker.core.cache import Cache
 from broker.core.clock import Clock
 from broker.core.minter import MINT_TIMEOUT
 from broker.core.service import Service
 from broker.core.source import Offer, Source
+from broker.daemon.sockets import Sockets
 from broker.kube.cluster import Cluster
 from broker.sinks.base import Sink, SinkContext
 from broker.sources.base import Context
@@ -25,9 +27,11 @@ class Lasting:
     """What outlives a reload."""
 
     clock: Clock
+    cache: Cache
     service: Service
     pods: Pods
     signer: Signer
+    sockets: Sockets
 
 
 class Assembly:

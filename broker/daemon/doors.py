@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Hashable
 from typing import Any
 
-from broker.callers.peers import AnonymousPeer, Peers
+from broker.callers.peers import AnonymousPeer, Peers, UnixPeer
 from broker.config.node import NodeConfig
 from broker.daemon.assembly import Lasting
 from broker.daemon.operator import Operator, Running
 from broker.daemon.process import Job
-from broker.daemon.sockets import Place, Sockets
+from broker.daemon.sockets import Place
 from broker.doors.exec_credential import ExecCredentials
 from broker.doors.grpc import GrpcServer
 from broker.doors.grpc_relay import Relay
@@ -23,14 +23,12 @@ from broker.doors.ssh_agent import SshAgent
 
 
 class Doors:
-    def __init__(
-        self, lasting: Lasting, running: Running, operator: Operator, sockets: Sockets, stopping: asyncio.Event
-    ) -> None:
+    def __init__(self, lasting: Lasting, running: Running, operator: Operator, stopping: asyncio.Event) -> None:
         service, clock, node = lasting.service, lasting.clock, running.assembly.config.node
-        self._lasting, self._running, self._sockets = lasting, running, sockets
+        self._lasting, self._running, self._sockets = lasting, running, lasting.sockets
         self._peers = Peers(lasting.pods, node.runtime)
         logins = PodLogins(service, lasting.pods, lambda: running.assembly.config.node.default_ssh_credential)
-        self._relay = Relay(node.private)
+        self._relay = Relay[UnixPeer](node.private)
         self.grpc = GrpcServer(service, self._relay, {"GetPodLogin": logins.call, **operator.calls()})
         plugin_routes = {
             ("POST", "exec"): ExecCredentials(service, clock).route,
@@ -46,8 +44,7 @@ class Doors:
     def places(config: NodeConfig) -> list[Place]:
         node = config.node
         metadata = [("node.metadata", node.metadata)] if node.metadata else []
-        unix = [node.run_dir / "broker.sock", node.run_dir / "http.sock", *_agent_sockets(config)]
-        return [*unix, ("node.metrics", node.metrics), *metadata]
+        return [*config.unix_sockets(), ("node.metrics", node.metrics), *metadata]
 
     def jobs(self, config: NodeConfig) -> dict[Hashable, Job]:
         node, service, on_unix_socket = config.node, self._lasting.service, self._peers.on_unix_socket
@@ -58,7 +55,7 @@ class Doors:
         }
         if node.metadata:
             doors["node.metadata", node.metadata] = self._peers.on_metadata_port, Metadata(service, self._lasting.clock)
-        agents = _agent_sockets(config)
+        agents: dict[Place, str] = {path: name for name, path in config.agent_sockets().items()}
         for path, name in agents.items():
             doors[path] = on_unix_socket, SshAgent(service, name, self._lasting.clock)
         return {
@@ -74,7 +71,3 @@ class Doors:
         if not any(offer.kind == "local-jwt" for offer in self._lasting.service.offers.values()):
             return {}
         return {"/.well-known/openid-configuration": signer.discovery, "/.well-known/jwks.json": signer.key_set}
-
-
-def _agent_sockets(config: NodeConfig) -> dict[Place, str]:
-    return {path: name for name, each in config.credentials.items() if (path := each.agent_socket_path())}

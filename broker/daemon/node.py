@@ -21,7 +21,7 @@ from broker.core.clock import Clock
 from broker.core.entries import Entries, Saved
 from broker.core.errors import BrokerError, SetupError
 from broker.core.files import make_private_folder
-from broker.core.minter import Minter
+from broker.core.minter import Minter, count_from_zero
 from broker.core.service import Service
 from broker.core.status import CredentialStatuses, SinkStatuses
 from broker.core.store import Store
@@ -48,7 +48,7 @@ class NodeDaemon:
         pods = Pods(
             node.name, Store(node.private / "pods", Pod), self._forget_other_pods, self._service.recheck_streams
         )
-        self._lasting = Lasting(clock, self._service, pods, Signer(node.state_dir, clock))
+        self._lasting = Lasting(clock, self._cache, self._service, pods, Signer(node.state_dir, clock), self._sockets)
         self._places: list[Place] = []
         self._retiring: set[asyncio.Task[None]] = set()
         self._running = Running(config_file, self._prepare(config, None))
@@ -56,8 +56,8 @@ class NodeDaemon:
         statuses = CredentialStatuses(self._service, self._cache, clock)
         REGISTRY.register(statuses)
         REGISTRY.register(SinkStatuses(self._running.sink_statuses))
-        operator = Operator(self._running, self._lasting, self._cache, statuses)
-        self._doors = Doors(self._lasting, self._running, operator, self._sockets, jobs.stop)
+        operator = Operator(self._running, self._lasting, statuses, self._reload)
+        self._doors = Doors(self._lasting, self._running, operator, jobs.stop)
 
     async def run(self, on_ready: Callable[[str], None]) -> None:
         """`on_ready` gets the metrics address."""
@@ -101,6 +101,7 @@ class NodeDaemon:
         sinks: dict[Hashable, Job] = {sink: sink.run for sink in assembly.sinks}
         self._jobs.become(self._background_jobs() | sinks | self._doors.jobs(config))
         RELOAD_OK.set(1)
+        count_from_zero(assembly.offers)
         for warning in config.warnings():
             log.warning("the config has a gap", problem=warning)
 
@@ -144,6 +145,7 @@ class NodeDaemon:
         await previous.close(keeping=successor)
 
     async def _shut_down(self) -> None:
+        log.info("stopping")
         self._notifier.send("STOPPING=1")
         # Requests in flight still need the cache and the pods.
         self._jobs.become(self._background_jobs())

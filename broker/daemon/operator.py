@@ -2,19 +2,20 @@
 
 import asyncio
 import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from broker import __version__
 from broker.core import log, policy
-from broker.core.cache import Cache
-from broker.core.caller import DAEMON, Caller, HostProcess, Peer
-from broker.core.errors import BadRequest, Denied
+from broker.core.caller import DAEMON, Caller, HostProcess, Peer, Pod
+from broker.core.errors import BadRequest, Denied, SetupError
 from broker.core.formats import NAME
 from broker.core.source import Request
 from broker.core.status import CredentialStatuses, Status
 from broker.daemon.assembly import Assembly, Lasting
+from broker.doctor.findings import failed, failed_with, passed
 from broker.doors.grpc import Call, timestamp
 from broker.proto import broker_pb2 as pb
 
@@ -33,15 +34,21 @@ class Running:
 
 
 class Operator:
-    def __init__(self, running: Running, lasting: Lasting, cache: Cache, statuses: CredentialStatuses) -> None:
-        self._running, self._cache, self._statuses = running, cache, statuses
-        self._service, self._pods = lasting.service, lasting.pods
+    def __init__(
+        self, running: Running, lasting: Lasting, statuses: CredentialStatuses, reload: Callable[[], None]
+    ) -> None:
+        self._running, self._statuses, self._reload = running, statuses, reload
+        self._service, self._cache, self._pods = lasting.service, lasting.cache, lasting.pods
+        self._sockets = lasting.sockets
 
     def calls(self) -> dict[str, Call]:
         return {
             "WhoAmI": self._who_am_i,
             "GetStatus": self._status,
             "Refresh": self._refresh,
+            "Reload": self._reload_config,
+            "Diagnose": self._diagnose,
+            "Explain": self._explain,
         }
 
     async def _operator(self, peer: Peer, call: str) -> Caller:
@@ -84,6 +91,50 @@ class Operator:
                 grants = [await self._service.authorize(Request("operator", DAEMON, name))]
         await asyncio.gather(*(self._cache.get(self._cache.entry(grant)) for grant in grants))
         return pb.RefreshResponse(dropped=len(dropped), minted=len(grants))
+
+    async def _reload_config(self, message: pb.ReloadRequest, peer: Peer) -> pb.ReloadResponse:
+        await self._operator(peer, "reload")
+        if self._running.config_file is None:
+            raise BadRequest("serve --dev has no config to reload")
+        self._reload()
+        if self._running.config_error:
+            raise SetupError(f"nothing changed: {self._running.config_error}")
+        return pb.ReloadResponse()
+
+    async def _diagnose(self, message: pb.DiagnoseRequest, peer: Peer) -> pb.DiagnoseResponse:
+        await self._operator(peer, "doctor")
+        from broker.doctor.checks import node_upstreams
+
+        assembly = self._running.assembly
+        upstreams = await node_upstreams(assembly.config, assembly.clusters)
+        return pb.DiagnoseResponse(findings=[*self._own_findings(), *upstreams])
+
+    def _own_findings(self) -> Iterator[pb.Finding]:
+        yield passed("daemon", f"version {__version__} answers")
+        if problem := self._running.config_error:
+            yield failed(
+                "daemon", f"it turned the last reload down: {problem}", "correct that; systemctl reload nodecred"
+            )
+        for address in self._sockets.not_from_systemd():
+            fix = f"add ListenStream={address} with systemctl edit nodecred.socket, and restart both units"
+            yield failed("daemon", f"{address} is not socket-activated, so its callers fail during a restart", fix)
+        for status in (*self._statuses.all(), *self._running.sink_statuses()):
+            if status.failing:
+                yield failed_with(status.name, status.last_error, "see the other failures, and the daemon's log")
+
+    async def _explain(self, message: pb.ExplainRequest, peer: Peer) -> pb.ExplainResponse:
+        await self._operator(peer, "doctor")
+        from broker.doctor.explain import explain
+
+        caller: HostProcess | Pod | None = HostProcess(message.host.uid, message.host.gid, message.host.unit or None)
+        if message.pod:
+            namespace, _, name = message.pod.partition("/")
+            caller = self._pods.by_name.get((namespace, name))
+        if caller is None:
+            fix = "run doctor with no options" if self._pods.problem else "ask on its node: kubectl get pod -o wide"
+            detail = f"this daemon does not know the pod ({self._pods.problem or 'it is not on this node'})"
+            return pb.ExplainResponse(findings=[failed("pod", detail, fix)])
+        return pb.ExplainResponse(findings=await explain(self._service.offers, message.credential, caller))
 
 
 def _item(status: Status) -> pb.ItemStatus:

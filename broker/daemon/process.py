@@ -1,6 +1,7 @@
 """What the daemon and the issuer share as processes: the event loop, signals and background jobs."""
 
 import asyncio
+import faulthandler
 import gc
 import resource
 import signal
@@ -63,6 +64,8 @@ def run(component: str, main: Callable[[Jobs], Coroutine[Any, Any, None]]) -> in
         return int(jobs.failed)
 
     log.capture_library_logs()
+    # The watchdog's SIGABRT then logs where the process was stuck: files and lines, no values.
+    faulthandler.enable()
     BUILD.labels(component, __version__).set(1)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

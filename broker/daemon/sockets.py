@@ -46,6 +46,11 @@ class Sockets:
                         place.unlink()
                 listening.close()
 
+    def not_from_systemd(self) -> list[str]:
+        """Under socket activation, the addresses that the unit leaves out: their callers fail during a restart."""
+        own = [place for place, listening in self._open.items() if listening not in self._inherited]
+        return [str(place) if isinstance(place, Path) else place[1] for place in own] if self._inherited else []
+
     def _from_systemd(self, place: Place) -> socket.socket | None:
         for each in self._inherited:
             if each.family == socket.AF_UNIX:

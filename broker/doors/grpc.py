@@ -12,6 +12,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from broker.callers.peers import UnixPeer
 from broker.core import log
 from broker.core.caller import Peer
 from broker.core.credential import Credential
@@ -63,7 +64,7 @@ async def _fail(context: Any, error: Exception) -> NoReturn:
 
 
 class GrpcServer:
-    def __init__(self, service: Service, relay: Relay, further_calls: dict[str, Call]) -> None:
+    def __init__(self, service: Service, relay: Relay[UnixPeer], further_calls: dict[str, Call]) -> None:
         self._service, self._relay = service, relay
         self._server = grpc.aio.server(
             options=[

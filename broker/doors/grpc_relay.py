@@ -8,11 +8,11 @@ import itertools
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Generic, cast
 
-from broker.callers.peers import UnixPeer
 from broker.core.errors import Denied, Limited
 from broker.core.minter import MINT_TIMEOUT
+from broker.doors.listener import P
 
 _ENHANCE_YOUR_CALM = 11
 
@@ -50,15 +50,15 @@ class _Half(asyncio.Protocol):
         self._closed.set()
 
 
-class Relay:
+class Relay(Generic[P]):
     name = "grpc"
 
     def __init__(self, private_dir: Path) -> None:
         self.backend = private_dir / "g"
-        self._peers: dict[str, UnixPeer] = {}
+        self._peers: dict[str, P] = {}
         self._numbers = itertools.count()
 
-    def peer(self, grpc_peer: str) -> UnixPeer:
+    def peer(self, grpc_peer: str) -> P:
         try:
             return self._peers[grpc_peer.rpartition("/")[2]]
         except KeyError:
@@ -69,7 +69,7 @@ class Relay:
         goaway = bytes(4) + _ENHANCE_YOUR_CALM.to_bytes(4) + error.message.encode()
         return bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]) + len(goaway).to_bytes(3) + bytes([7, 0, 0, 0, 0, 0]) + goaway
 
-    async def serve(self, connection: socket.socket, peer: UnixPeer) -> None:
+    async def serve(self, connection: socket.socket, peer: P) -> None:
         name = f"r{next(self._numbers):x}"
         self._peers[name] = peer
         # When the daemon stops, grpcio ends each connection once its calls are done.

@@ -46,7 +46,10 @@ class Door(Protocol[P_contra]):
 
 
 class Listener(Generic[P]):
-    def __init__(self, listening: socket.socket, meet: Callable[[socket.socket], P], door: Door[P]) -> None:
+    def __init__(
+        self, listening: socket.socket, meet: Callable[[socket.socket], P], door: Door[P], per_origin: int | None = None
+    ) -> None:
+        self._per_origin = per_origin
         self._socket, self._meet, self._door = listening, meet, door
         self._connections: set[asyncio.Task[None]] = set()
         self._by_origin, self._by_class = Quota("connections from this caller"), Quota("connections")
@@ -90,7 +93,7 @@ class Listener(Generic[P]):
         with connection, suppress(OSError):
             try:
                 peer = self._meet(connection)
-                most = MAX_CONNECTIONS_PER_USER if peer.on_host else MAX_CONNECTIONS_PER_POD
+                most = self._per_origin or (MAX_CONNECTIONS_PER_USER if peer.on_host else MAX_CONNECTIONS_PER_POD)
                 with (
                     self._by_origin.holding(peer.origin, most),
                     self._by_class.holding(str(peer.on_host), MAX_CONNECTIONS),

@@ -66,6 +66,11 @@ class BrokerStub:
                 request_serializer=broker_dot_proto_dot_broker__pb2.RefreshRequest.SerializeToString,
                 response_deserializer=broker_dot_proto_dot_broker__pb2.RefreshResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/nodecred.v1.Broker/Reload',
+                request_serializer=broker_dot_proto_dot_broker__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=broker_dot_proto_dot_broker__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.Diagnose = channel.unary_unary(
                 '/nodecred.v1.Broker/Diagnose',
                 request_serializer=broker_dot_proto_dot_broker__pb2.DiagnoseRequest.SerializeToString,
@@ -124,6 +129,13 @@ class BrokerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Rereads the config, as SIGHUP does, and fails if it is turned down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Diagnose(self, request, context):
         """Checks each upstream from where the daemon stands.
         """
@@ -170,6 +182,11 @@ def add_BrokerServicer_to_server(servicer, server):
                     servicer.Refresh,
                     request_deserializer=broker_dot_proto_dot_broker__pb2.RefreshRequest.FromString,
                     response_serializer=broker_dot_proto_dot_broker__pb2.RefreshResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=broker_dot_proto_dot_broker__pb2.ReloadRequest.FromString,
+                    response_serializer=broker_dot_proto_dot_broker__pb2.ReloadResponse.SerializeToString,
             ),
             'Diagnose': grpc.unary_unary_rpc_method_handler(
                     servicer.Diagnose,
@@ -346,6 +363,33 @@ class Broker:
             '/nodecred.v1.Broker/Refresh',
             broker_dot_proto_dot_broker__pb2.RefreshRequest.SerializeToString,
             broker_dot_proto_dot_broker__pb2.RefreshResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodecred.v1.Broker/Reload',
+            broker_dot_proto_dot_broker__pb2.ReloadRequest.SerializeToString,
+            broker_dot_proto_dot_broker__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,8 @@ class BrokerStub:
     """The rest answer only a host process of root or of the daemon's user."""
     Refresh: _grpc.UnaryUnaryMultiCallable[_broker_pb2.RefreshRequest, _broker_pb2.RefreshResponse]
     """Drops a credential's cached tokens and mints anew."""
+    Reload: _grpc.UnaryUnaryMultiCallable[_broker_pb2.ReloadRequest, _broker_pb2.ReloadResponse]
+    """Rereads the config, as SIGHUP does, and fails if it is turned down."""
     Diagnose: _grpc.UnaryUnaryMultiCallable[_broker_pb2.DiagnoseRequest, _broker_pb2.DiagnoseResponse]
     """Checks each upstream from where the daemon stands."""
     Explain: _grpc.UnaryUnaryMultiCallable[_broker_pb2.ExplainRequest, _broker_pb2.ExplainResponse]
@@ -69,6 +71,8 @@ class BrokerAsyncStub(BrokerStub):
     """The rest answer only a host process of root or of the daemon's user."""
     Refresh: _aio.UnaryUnaryMultiCallable[_broker_pb2.RefreshRequest, _broker_pb2.RefreshResponse]  # type: ignore[assignment]
     """Drops a credential's cached tokens and mints anew."""
+    Reload: _aio.UnaryUnaryMultiCallable[_broker_pb2.ReloadRequest, _broker_pb2.ReloadResponse]  # type: ignore[assignment]
+    """Rereads the config, as SIGHUP does, and fails if it is turned down."""
     Diagnose: _aio.UnaryUnaryMultiCallable[_broker_pb2.DiagnoseRequest, _broker_pb2.DiagnoseResponse]  # type: ignore[assignment]
     """Checks each upstream from where the daemon stands."""
     Explain: _aio.UnaryUnaryMultiCallable[_broker_pb2.ExplainRequest, _broker_pb2.ExplainResponse]  # type: ignore[assignment]
@@ -125,6 +129,14 @@ class BrokerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_broker_pb2.RefreshResponse, _abc.Awaitable[_broker_pb2.RefreshResponse]]:
         """Drops a credential's cached tokens and mints anew."""
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _broker_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_broker_pb2.ReloadResponse, _abc.Awaitable[_broker_pb2.ReloadResponse]]:
+        """Rereads the config, as SIGHUP does, and fails if it is turned down."""
 
     @_abc_1.abstractmethod
     def Diagnose(

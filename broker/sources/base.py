@@ -49,6 +49,9 @@ class SourceConfig(Kinded, kw_only=True):
         """Makes no network call. A `SetupError` here stops a start, or turns a reload down."""
         raise NotImplementedError
 
+    def check_files(self) -> None:
+        """Raises `SetupError` for a key or secret file that `build` could not use. It writes nothing."""
+
     def needs_pods(self) -> bool:
         """Whether the daemon must watch this node's pods."""
         return any(rule.namespace for rule in self.allow)

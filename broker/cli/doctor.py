@@ -1,0 +1,117 @@
+"""`doctor`."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from broker.cli.common import DEFAULT_CONFIG, AsJson, connect, print_json
+from broker.core.errors import SetupError, printable
+from broker.core.formats import NAME, OBJECT_NAME
+
+if TYPE_CHECKING:
+    from broker.proto.broker_pb2 import ExplainRequest, Finding, GetStatusResponse
+
+# A daemon that is down is a finding, so there is no use in waiting long for it.
+DAEMON_PATIENCE = 3.0
+_Id = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Explain the policy for this host process.")]
+
+
+def doctor(
+    config: Annotated[Path | None, typer.Option(help="A node's or an issuer's. [default: the daemon's]")] = None,
+    kubelet_kubeconfig: Annotated[list[Path] | None, typer.Option(help="A further one to check.")] = None,
+    pod: Annotated[str | None, typer.Option(metavar="NAMESPACE/POD", help="Explain the policy for this pod.")] = None,
+    uid: _Id = None,
+    gid: _Id = None,
+    unit: Annotated[str, typer.Option(help="Explain the policy for this system unit.")] = "",
+    credential: Annotated[str, typer.Option(metavar="NAME", help="Explain this credential alone.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Check this node, or say why a caller is denied.
+
+    It checks the config, permissions, the clock, upstreams, RBAC and the kubelet's kubeconfig.
+    Exits with 1 if a check fails.
+
+    \b
+    Examples:
+      nodecred doctor
+      nodecred doctor --pod payments/sync-0 --credential eso-reader
+      nodecred doctor --uid 0 --unit kubelet.service
+    """
+    if pod or unit or credential or (uid, gid) != (None, None):
+        with connect() as client:
+            findings = list(client.call(client.stub.Explain, _question(pod, uid, gid, unit, credential)).findings)
+    else:
+        findings = list(_check_all(config, kubelet_kubeconfig or ()))
+    if as_json:
+        print_json([{key: getattr(each, key) for key in ("subject", "ok", "detail", "fix")} for each in findings])
+    else:
+        for each in findings:
+            print(f"{'ok  ' if each.ok else 'FAIL'}  {each.subject}: {each.detail}")
+            if not each.ok:
+                print(f"      fix: {each.fix}")
+    raise typer.Exit(0 if all(each.ok for each in findings) else 1)
+
+
+def _question(pod: str | None, uid: int | None, gid: int | None, unit: str, credential: str) -> "ExplainRequest":
+    from broker.proto import broker_pb2 as pb
+
+    name = credential and NAME.check(credential, "--credential")
+    if bool(pod) == bool(unit or (uid, gid) != (None, None)):
+        raise SetupError("name one caller: --pod, or any of --uid, --gid and --unit")
+    if pod:
+        parts = (OBJECT_NAME.check(each, "each part of NAMESPACE/POD") for each in pod.partition("/")[::2])
+        return pb.ExplainRequest(credential=name, pod="/".join(parts))
+    host = pb.HostCaller(uid=uid or 0, gid=(uid or 0) if gid is None else gid, unit=printable(unit))
+    return pb.ExplainRequest(credential=name, host=host)
+
+
+def _check_all(file: Path | None, kubelet_kubeconfigs: Sequence[Path]) -> Iterator["Finding"]:
+    from broker.config.load import load
+    from broker.config.node import NodeConfig
+    from broker.doctor import checks, permissions
+    from broker.doctor.findings import failed, passed
+    from broker.proto import broker_pb2 as pb
+
+    status = None if file else _status(None)
+    if status and not status.config_file:
+        yield passed("daemon", "serves --dev, which has no config to check")
+        return
+    file = file or (Path(status.config_file) if status else DEFAULT_CONFIG)
+    try:
+        config = load(file)
+    except SetupError as error:
+        yield failed("config", error.message, "correct it, or name another with --config; check-config tries it")
+        return
+    yield passed("config", f"{file} is valid")
+    yield from permissions.check_config_file(file)
+    if not isinstance(config, NodeConfig):
+        yield from asyncio.run(checks.issuer(config))
+        return
+
+    directory = None if status else config.node.run_dir
+    status = status or _status(directory)
+    yield from checks.node_files(config, kubelet_kubeconfigs)
+    if status is None:
+        yield failed(
+            "daemon", f"no answer in {config.node.run_dir}", "systemctl start nodecred; journalctl -u nodecred"
+        )
+        yield from asyncio.run(checks.node_upstreams_with_no_daemon(config))
+        return
+    with connect(directory) as client:
+        yield from client.call(client.stub.Diagnose, pb.DiagnoseRequest()).findings
+
+
+def _status(directory: Path | None) -> "GetStatusResponse | None":
+    from broker.client import NodecredError
+    from broker.proto import broker_pb2 as pb
+
+    with connect(directory, DAEMON_PATIENCE) as client:
+        try:
+            return client.call(client.stub.GetStatus, pb.GetStatusRequest())
+        except NodecredError as error:
+            if error.code != "unreachable":
+                raise
+    return None

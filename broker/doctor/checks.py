@@ -1,0 +1,90 @@
+"""Which checks a config calls for."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from broker.config.node import NodeConfig
+from broker.core.errors import BrokerError, SetupError
+from broker.core.files import read_text
+from broker.core.settings import Right, Section, Upstream
+from broker.doctor import kubelet, permissions
+from broker.doctor.clusters import check_clusters
+from broker.doctor.findings import Finding, failed, failed_with, passed
+from broker.doctor.upstreams import check_upstreams
+from broker.issuer.config import IssuerConfig
+from broker.issuer.rbac_guard import UnsafeRbac, refuse_if_stock_approver_would_approve
+from broker.issuer.tokens import GROUP
+from broker.kube.cluster import Cluster
+from broker.kube.login import ClusterConfig
+
+# Where kubeadm, kops and AKS keep it.
+BOOTSTRAP_KUBECONFIGS = (Path("/etc/kubernetes/bootstrap-kubelet.conf"), Path("/var/lib/kubelet/bootstrap-kubeconfig"))
+
+
+def node_files(config: NodeConfig, kubelet_kubeconfigs: Sequence[Path]) -> Iterator[Finding]:
+    for warning in config.warnings():
+        yield failed_with("config", warning, "correct the config")
+    yield from permissions.check_folders(config)
+    yield from permissions.check_secrets(section for _, section in config.sections())
+
+    for name, credential in config.credentials.items():
+        try:
+            credential.check_files()
+        except SetupError as error:
+            yield failed_with(f"credentials.{name}", error.message, "replace the file")
+
+    paths = list(kubelet_kubeconfigs)
+    joins = any(each.kind == "tls-bootstrap" for each in config.credentials.values())
+    if joins and not paths:
+        paths += filter(Path.exists, BOOTSTRAP_KUBECONFIGS)
+    if (local := config.clusters.get("local")) and (joins or config.needs_pods()):
+        paths += filter(None, [local.kubeconfig])
+        if (file := local.client_cert_file) and file.exists():
+            yield kubelet.check_certificate(read_text(file), file, config.node.name)
+    for path in dict.fromkeys(paths):
+        yield from kubelet.check_kubeconfig(path, config)
+
+
+async def node_upstreams(config: NodeConfig, clusters: Mapping[str, Cluster]) -> list[Finding]:
+    own_pods = f"spec.nodeName={config.node.name}"
+    verbs = ("list", "watch") if config.needs_pods() else ()
+    rights = [("pods", Right("local", verb, "pods", field_selector=own_pods)) for verb in verbs]
+    return await _upstreams(list(config.sections()), clusters, rights)
+
+
+async def node_upstreams_with_no_daemon(config: NodeConfig) -> list[Finding]:
+    """A login by `token_from` takes the daemon, so those clusters are left out."""
+    clusters = {name: Cluster(name, each) for name, each in config.clusters.items() if not each.token_from}
+    try:
+        return await node_upstreams(config, clusters)
+    finally:
+        for cluster in clusters.values():
+            await cluster.close()
+
+
+async def issuer(config: IssuerConfig) -> list[Finding]:
+    sections: list[tuple[str, Section]] = [("issuer", config.issuer)]
+    sections += [(f"attestors[{index}]", each) for index, each in enumerate(config.attestors)]
+    findings = list(permissions.check_secrets(section for _, section in sections))
+    cluster = Cluster("local", ClusterConfig(kubeconfig=config.issuer.kubeconfig))
+    try:
+        findings += await _upstreams(sections, {"local": cluster}, ())
+        await refuse_if_stock_approver_would_approve(cluster, "probe0", [GROUP])
+        findings.append(passed("issuer", "the stock approver would not approve its tokens"))
+    except UnsafeRbac as error:
+        findings.append(failed_with("issuer", error.message, "remove that binding"))
+    except BrokerError as error:
+        findings.append(failed("issuer", f"cannot check the stock approver: {error.message}", "fix the failures above"))
+    finally:
+        await cluster.close()
+    return findings
+
+
+async def _upstreams(
+    sections: list[tuple[str, Section]], clusters: Mapping[str, Cluster], rights: Iterable[tuple[str, Right]]
+) -> list[Finding]:
+    upstreams: list[tuple[str, Upstream]] = [(key, each) for key, section in sections for each in section.upstreams()]
+    rights = [*rights, *((key, each) for key, section in sections for each in section.rights())]
+    of_clusters, of_others = await asyncio.gather(check_clusters(clusters, rights), check_upstreams(upstreams))
+    return of_clusters + of_others

@@ -1,0 +1,70 @@
+"""Each cluster's reach, and the rights that the config's features need in it."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+
+from broker.core.errors import BrokerError
+from broker.core.settings import Right
+from broker.doctor.findings import Finding, failed, passed
+from broker.doctor.upstreams import probe
+from broker.kube.cluster import Cluster
+from broker.kube.objects import Fields
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_LOGIN_FIX = "correct the cluster's kubeconfig, certificate or token"
+
+
+class _Verdict(Fields):
+    allowed: bool
+
+
+class _Review(Fields):
+    status: _Verdict
+
+
+async def check_clusters(clusters: Mapping[str, Cluster], rights: Iterable[tuple[str, Right]]) -> list[Finding]:
+    """Takes each right with the key of the section that needs it."""
+    needs = list(dict.fromkeys(rights))
+    checks = (_check(each, [need for need in needs if need[1].cluster == name]) for name, each in clusters.items())
+    return [finding for findings in await asyncio.gather(*checks) for finding in findings]
+
+
+async def _check(cluster: Cluster, needs: list[tuple[str, Right]]) -> list[Finding]:
+    key, findings = f"clusters.{cluster.name}", []
+    try:
+        login = cluster.login.get()
+        findings += await probe(key, login.server, login.anonymous_tls.get(), login.server_name)
+        if findings[0].ok:
+            # Any login at all may ask this.
+            await _is_held(cluster, Right(cluster.name, "get", "namespaces"))
+            held = await asyncio.gather(*(_is_held(cluster, right) for _, right in needs))
+            findings += [_finding(user, right, its_held) for (user, right), its_held in zip(needs, held, strict=True)]
+    except BrokerError as error:
+        findings.append(failed(key, error.message, _LOGIN_FIX))
+    return findings
+
+
+async def _is_held(cluster: Cluster, right: Right) -> bool:
+    # An audience is a resource too, and it may be a URL.
+    is_audience = right.verb == "request-serviceaccounts-token-audience"
+    resource, _, subresource = (right.resource, "", "") if is_audience else right.resource.partition("/")
+    attributes: dict[str, object] = {"resource": resource, "subresource": subresource, "verb": right.verb}
+    attributes |= {"group": right.group, "namespace": right.namespace, "name": right.name}
+    if right.field_selector:
+        attributes["fieldSelector"] = {"rawSelector": right.field_selector}
+    return (await cluster.call("POST", _REVIEWS, _Review, {"spec": {"resourceAttributes": attributes}})).status.allowed
+
+
+def _finding(user: str, right: Right, held: bool) -> Finding:
+    where = (
+        right.namespace and f"in namespace {right.namespace}",
+        right.field_selector and f"with {right.field_selector}",
+    )
+    action = " ".join(filter(None, (right.verb, right.resource, right.name, *where)))
+    if held:
+        return passed(user, f"may {action} in cluster {right.cluster}")
+    rule = f'{{apiGroups: ["{right.group}"], resources: ["{right.resource}"], verbs: [{right.verb}]}}'
+    fix = f"grant its login the rule {rule}; deploy/rbac has the roles"
+    if right.field_selector:
+        fix = "use the kubelet's own kubeconfig, and set node.name to the kubelet's node name"
+    return failed(user, f"may not {action} in cluster {right.cluster}", fix)

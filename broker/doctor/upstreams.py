@@ -1,0 +1,78 @@
+"""Each upstream's reach and TLS, and this machine's clock against theirs."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+from yarl import URL
+
+from broker.core.errors import SetupError
+from broker.core.settings import Upstream
+from broker.core.tls import watched_context
+from broker.doctor.findings import Finding, failed, passed
+
+TIMEOUT = 5.0
+# Tokens are served until 30 s before they expire.
+MAX_SKEW = 30.0
+_NOT_YET_VALID, _EXPIRED = 9, 10
+
+
+async def check_upstreams(upstreams: Iterable[tuple[str, Upstream]]) -> list[Finding]:
+    """Takes each with the key of the section that calls it."""
+    checks = (_check_upstream(key, upstream) for key, upstream in dict.fromkeys(upstreams))
+    return [finding for findings in await asyncio.gather(*checks) for finding in findings]
+
+
+async def _check_upstream(key: str, upstream: Upstream) -> list[Finding]:
+    try:
+        context = watched_context(upstream.ca_file).get()
+    except SetupError as error:
+        return [failed(key, error.message, "point ca_file at the CA's certificate, in PEM")]
+    return await probe(key, upstream.url, context)
+
+
+async def probe(key: str, address: str, context: ssl.SSLContext, server_name: str | None = None) -> list[Finding]:
+    """The first finding says whether it can be reached and trusted. Nothing is sent but a bare GET of its root."""
+    url = URL(address).origin()
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            date = await (_handshake(url, context) if url.scheme == "grpcs" else _date(url, context, server_name))
+    except ssl.SSLCertVerificationError as error:
+        cause = getattr(error, "certificate_error", error)
+        outdated = cause.verify_code in (_NOT_YET_VALID, _EXPIRED)
+        fix = "renew its certificate, or set this machine's clock" if outdated else None
+        fix = fix or "set ca_file to the CA that signed its certificate, and call it by a name that this lists"
+        return [failed(key, f"{url} is not trusted: {cause.verify_message}", fix)]
+    except (OSError, aiohttp.ClientError) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return [failed(key, f"{url} cannot be reached: {cause}", "check that it runs, its address, DNS and firewalls")]
+    return [passed(key, f"{url} answers{'' if url.scheme == 'http' else ' and is trusted'}"), *_skew(url, date)]
+
+
+async def _handshake(url: URL, context: ssl.SSLContext) -> str | None:
+    context.set_alpn_protocols(["h2"])
+    _, writer = await asyncio.open_connection(url.host, url.port, ssl=context)
+    writer.transport.abort()
+    return None
+
+
+async def _date(url: URL, context: ssl.SSLContext, server_name: str | None) -> str | None:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.get(url, ssl=context, server_hostname=server_name, allow_redirects=False) as reply,
+    ):
+        return reply.headers.get("Date")
+
+
+def _skew(url: URL, date: str | None) -> list[Finding]:
+    with suppress(ValueError):
+        skew = time.time() - parsedate_to_datetime(date or "").timestamp()
+        if abs(skew) <= MAX_SKEW:
+            return [passed("clock", f"within {MAX_SKEW:g} s of {url}")]
+        detail = f"{abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} {url}"
+        return [failed("clock", detail, "turn time sync on (timedatectl set-ntp true) on the machine that is wrong")]
+    return []
