@@ -1,0 +1,155 @@
+"""Each bad client gets a clear refusal, and the daemon goes on serving the others."""
+
+import contextlib
+import random
+import resource
+import socket
+
+import grpc
+import pytest
+
+from broker.doors import grpc as grpc_door
+from broker.doors import http_server, listener
+from tests.lab.processes import wait_for
+from tests.lab.product import Daemon, local_jwt
+
+GARBAGE = random.Random(1).randbytes(100_000)
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def running(module_folder):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with Daemon(module_folder, {"a": local_jwt()}) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(running):
+    yield running
+    wait_for(lambda: running.http("/v1/credentials/a")[0] == 200, "the daemon to serve others")
+    assert running.get("a").token and running.fetch("/healthz").ok
+    assert [each for each in running.events() if each["level"] not in ("info", "audit")] == []
+
+
+def connect(daemon, door):
+    if door == "metrics":
+        return socket.create_connection(("127.0.0.1", int(daemon.metrics_url.rpartition(":")[2])), 30)
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(str(daemon.run_dir / door))
+    connection.settimeout(30)
+    return connection
+
+
+def read_to_the_end(connection):
+    received = b""
+    with connection, contextlib.suppress(ConnectionError):
+        while chunk := connection.recv(65536):
+            received += chunk
+    return received
+
+
+def send(daemon, door, data):
+    connection = connect(daemon, door)
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(data)
+    return read_to_the_end(connection)
+
+
+@pytest.mark.parametrize("door", ["http.sock", "metrics"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        GARBAGE,
+        b"GET /" + b"x" * (http_server.MAX_LINE_BYTES + 1) + b" HTTP/1.0\r\n\r\n",
+        b"GET / HTTP/1.0\r\n" + b"".join(b"X%d: y\r\n" % n for n in range(http_server.MAX_HEADERS + 1)) + b"\r\n",
+    ],
+    ids=["garbage", "long line", "many headers"],
+)
+def test_a_malformed_http_request_is_a_400(daemon, door, data):
+    assert send(daemon, door, data)[9:12] == b"400"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [
+        ("GET", "/", 404),
+        ("POST", "/v1/credentials/a", 405),
+        ("GET", "/v1/credentials/", 400),
+        ("GET", "/v1/credentials/a%0Ab", 400),
+        ("GET", "/v1/credentials/%FF", 400),
+        ("GET", "/v1/credentials/" + "a" * 129, 400),
+        ("GET", "/v1/credentials/a?scope=x", 400),
+        ("GET", "/v1/credentials/a?x=1&x=2", 400),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_wrong_route_or_name_says_what_is_wrong(daemon, method, path, status):
+    answer, body = daemon.http(path, method)
+    assert (answer, body["error"]) == (status, "bad_request") and body["message"]
+
+
+def test_an_oversize_body_is_refused(daemon):
+    size = http_server.MAX_BODY_BYTES + 1
+    reply = send(daemon, "http.sock", b"POST /v1/exec/a HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % size + b" " * size)
+    assert b"over the limit of 256 KiB" in reply
+
+
+@pytest.mark.parametrize("data", [GARBAGE, HTTP2_PREFACE + GARBAGE, b"GET / HTTP/1.1\r\n\r\n" * 2], ids=range(3))
+def test_garbage_on_the_grpc_socket_closes_that_connection(daemon, data):
+    assert b"eyJ" not in send(daemon, "broker.sock", data)
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        (b"\x0a\x7fcut", grpc.StatusCode.INVALID_ARGUMENT),
+        (b"\0" * (grpc_door.MAX_MESSAGE_BYTES + 1), grpc.StatusCode.RESOURCE_EXHAUSTED),
+    ],
+    ids=["truncated", "oversize"],
+)
+def test_a_bad_grpc_message_is_refused(daemon, message, code):
+    with grpc.insecure_channel(f"unix:{daemon.run_dir}/broker.sock") as channel:
+        for call in (
+            lambda: channel.unary_unary("/nodecred.v1.Broker/GetCredential")(message),
+            lambda: next(channel.unary_stream("/nodecred.v1.Broker/WatchCredential")(message)),
+        ):
+            with pytest.raises(grpc.RpcError) as caught:
+                call()
+            assert caught.value.code() == code
+
+
+@pytest.mark.parametrize("door", ["http.sock", "broker.sock", "metrics"])
+def test_clients_that_leave_in_the_middle_leak_nothing(daemon, door):
+    before = daemon.metric("process_open_fds")
+    for data in [b"", b"GET /v1/cre", b"POST /v1/exec/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{", HTTP2_PREFACE] * 25:
+        with connect(daemon, door) as connection:
+            connection.sendall(data)
+    wait_for(lambda: daemon.metric("process_open_fds") <= before + 2, "the descriptors to close")
+
+
+def test_clients_that_stall_are_closed_and_delay_nobody(daemon):
+    stalled = []
+    for door in ("http.sock", "broker.sock", "metrics"):
+        for data in (b"", HTTP2_PREFACE[:9] if door == "broker.sock" else b"GET / HTTP/1.1\r\nX: "):
+            stalled.append(connect(daemon, door))
+            stalled[-1].sendall(data)
+    half_a_body = connect(daemon, "http.sock")
+    half_a_body.sendall(b"POST /v1/exec/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{")
+    assert daemon.get("a").token == daemon.http("/v1/credentials/a")[1]["token"]
+    for connection in stalled:
+        read_to_the_end(connection)
+    assert b"did not arrive whole within 10 s" in read_to_the_end(half_a_body)
+
+
+@pytest.mark.parametrize(
+    ("door", "most"),
+    [("http.sock", listener.MAX_CONNECTIONS_PER_USER), ("metrics", listener.MAX_CONNECTIONS_PER_POD)],
+)
+def test_one_callers_connections_are_limited(daemon, door, most):
+    with contextlib.ExitStack() as held:
+        for _ in range(most):
+            held.enter_context(connect(daemon, door))
+        assert f"the limit is {most} at once".encode() in read_to_the_end(connect(daemon, door))
+        if door == "http.sock":
+            assert f"the limit is {most}" in daemon.shim("nodecred-exec", "a", check=False).stderr

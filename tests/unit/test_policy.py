@@ -1,0 +1,38 @@
+import pytest
+
+from broker.core.caller import HostProcess, Stranger
+from broker.core.policy import Rule, allows
+from tests.lab.rig import pod
+
+KUBELET = HostProcess(0, 0, "kubelet.service")
+WEB = pod("web", namespace="ci-42", service_account="builder", labels={"tier": "front"})
+
+
+@pytest.mark.parametrize(
+    ("rule", "caller", "expected"),
+    [
+        (Rule(uid=0), KUBELET, True),
+        (Rule(uid=0, unit="kubelet.service"), KUBELET, True),
+        (Rule(uid=0, unit="kubelet.service"), HostProcess(0, 0), False),
+        (Rule(uid=0, gid=1), KUBELET, False),
+        (Rule(gid=0), HostProcess(5, 0), True),
+        (Rule(uid=0), HostProcess(1, 0), False),
+        (Rule(uid=0), WEB, False),
+        (Rule(uid=0), Stranger("contained"), False),
+        (Rule(namespace="*"), KUBELET, False),
+        (Rule(namespace="*"), Stranger("contained"), False),
+        (Rule(namespace="ci-*"), WEB, True),
+        (Rule(namespace="ci"), WEB, False),
+        (Rule(namespace="*", service_account="build*"), WEB, True),
+        (Rule(namespace="*", service_account="default"), WEB, False),
+        (Rule(namespace="*", labels={"tier": "front"}), WEB, True),
+        (Rule(namespace="*", labels={"tier": "front", "other": "*"}), WEB, False),
+    ],
+)
+def test_every_key_of_a_rule_must_match(rule, caller, expected):
+    assert allows([rule], caller) is expected
+
+
+def test_no_rules_means_nobody_and_any_one_rule_is_enough():
+    assert not allows([], KUBELET)
+    assert allows([Rule(uid=9), Rule(uid=0)], KUBELET)

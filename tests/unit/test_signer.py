@@ -1,0 +1,51 @@
+import jwt
+import pytest
+
+from broker.core.errors import SetupError
+from broker.sources.signer import Signer
+from tests.lab.rig import FakeClock
+
+HOUR = 3600
+
+
+async def sign(signer, clock, lifetime=HOUR):
+    return await signer.sign({"iat": int(clock.now()), "exp": int(clock.now()) + lifetime})
+
+
+def verifies(token, key_set):
+    keys = {key.key_id: key for key in jwt.PyJWKSet.from_dict(key_set).keys}
+    key = keys.get(jwt.get_unverified_header(token)["kid"])
+    return bool(key and jwt.decode(token, key, options={"verify_iat": False, "verify_exp": False}))
+
+
+async def test_a_key_is_published_before_it_signs_and_until_its_last_token_expires(tmp_path):
+    signer = Signer(tmp_path, clock := FakeClock())
+    first, cached_by_a_verifier = await sign(signer, clock), await signer.key_set()
+    clock.advance(24 * HOUR - 1)
+    last_of_the_old_key = await sign(signer, clock)
+    clock.advance(2)
+    of_the_new_key = await sign(signer, clock)
+    kids = [jwt.get_unverified_header(token)["kid"] for token in (first, last_of_the_old_key, of_the_new_key)]
+    assert kids[0] == kids[1] != kids[2]
+    assert verifies(of_the_new_key, cached_by_a_verifier)
+    clock.advance(HOUR - 3)
+    assert verifies(last_of_the_old_key, await signer.key_set())
+    clock.advance(5)
+    assert not verifies(last_of_the_old_key, await signer.key_set())
+
+
+async def test_keys_outlive_a_restart_and_only_their_public_half_is_published(tmp_path):
+    token = await sign(Signer(tmp_path / "state", clock := FakeClock()), clock)
+    key_set = await Signer(tmp_path / "state", clock).key_set()
+    assert verifies(token, key_set)
+    assert {name for key in key_set["keys"] for name in key} == {"kty", "n", "e", "kid", "use", "alg"}
+    assert (tmp_path / "state/jwt-keys.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("damage", [('"version":1', '"version":2'), ("MII", "XXX"), ("{", "")])
+async def test_a_key_file_that_cannot_be_used_is_reported_and_never_overwritten(tmp_path, damage):
+    await sign(signer := Signer(tmp_path, clock := FakeClock()), clock)
+    signer.file.write_text(damaged := signer.file.read_text().replace(*damage))
+    with pytest.raises(SetupError, match="damaged or from a newer"):
+        await sign(Signer(tmp_path, clock), clock)
+    assert signer.file.read_text() == damaged
