@@ -14,9 +14,13 @@ from broker.core.credential import Credential, Secret
 from broker.core.errors import UpstreamError
 from broker.kube.login import ClusterConfig, watched_login
 
-MAX_CONNECTIONS = 64
+# For calls. Watches have a pool of their own, so that no number of them can starve the calls.
+MAX_CONNECTIONS = 256
 MAX_REPLY_BYTES = 128 * 2**20
 TIMEOUT = aiohttp.ClientTimeout(total=15, sock_connect=5)
+JSON = "application/json"
+# What decoding a reply can raise.
+GARBAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 T = TypeVar("T")
 # Takes a credential's name, and the `issued_at` of a token of it that was rejected.
@@ -39,7 +43,7 @@ class Cluster:
         self.login = watched_login(config)
         self._chain = chain
         self._rejected: float | None = None
-        self._session: aiohttp.ClientSession | None = None
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     async def call(
         self,
@@ -50,9 +54,10 @@ class Cluster:
         *,
         params: Mapping[str, str] | None = None,
         as_token: Secret | None = None,
+        accept: str = JSON,
     ) -> T:
         """`path` is used as it is, so validate every name in it. A PATCH is a JSON merge patch."""
-        async with self.open(method, path, body, params=params, as_token=as_token) as reply:
+        async with self.open(method, path, body, params=params, as_token=as_token, accept=accept) as reply:
             return msgspec.json.decode(await self._read(reply), type=reply_type)
 
     @asynccontextmanager
@@ -65,6 +70,7 @@ class Cluster:
         params: Mapping[str, str] | None = None,
         as_token: Secret | None = None,
         timeout: aiohttp.ClientTimeout = TIMEOUT,
+        accept: str = JSON,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful reply. Whatever goes wrong, in reading it too, comes out as a `BrokerError`."""
         if self.config.kubeconfig and not self.config.kubeconfig.exists():
@@ -72,12 +78,14 @@ class Cluster:
         login, chained = self.login.get(), None
         if self._chain and self.config.token_from and not as_token:
             chained = await self._chain(self.config.token_from, self._rejected)
-        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else JSON, "Accept": accept}
         if token := as_token or (chained.token if chained else login.token()):
+            if not (token.reveal().isascii() and token.reveal().isprintable()):
+                raise UpstreamError(f"cluster {self.name}: its token is not one line of ASCII; check its source")
             headers["Authorization"] = f"Bearer {token.reveal()}"
         try:
             # The pool is keyed by context, so a rotated certificate gets new connections.
-            async with self._pool().request(
+            async with self._pool(for_watches="watch" in (params or ())).request(
                 method,
                 login.server + path,
                 params=params,
@@ -98,22 +106,23 @@ class Cluster:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             problem = f"cluster {self.name}: no answer from {login.server} ({type(error).__name__})"
             raise UpstreamError(problem) from None
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except GARBAGE:
             raise UpstreamError(
                 f"cluster {self.name}: {login.server} sent something other than the API's JSON"
             ) from None
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
 
-    def _pool(self) -> aiohttp.ClientSession:
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS),
-            headers={"User-Agent": f"nodecred/{__version__}", "Accept": "application/json"},
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        return self._session
+    def _pool(self, for_watches: bool) -> aiohttp.ClientSession:
+        if for_watches not in self._sessions:
+            self._sessions[for_watches] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0 if for_watches else MAX_CONNECTIONS),
+                headers={"User-Agent": f"nodecred/{__version__}"},
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._sessions[for_watches]
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytearray:
         content = bytearray()
@@ -126,7 +135,7 @@ class Cluster:
     async def _refusal(self, reply: aiohttp.ClientResponse) -> ApiError:
         try:
             message = msgspec.json.decode(await self._read(reply), type=_Status).message
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except GARBAGE:
             message = "no reason given"
         wait = retry_after.seconds(reply.headers.get("Retry-After"))
         error = ApiError(f"cluster {self.name} answered {reply.status}: {message}", retry_after=wait)

@@ -57,14 +57,14 @@ class Settings:
 class Login:
     def __init__(self, settings: Settings) -> None:
         self.server, self.server_name = settings.server.rstrip("/"), settings.server_name
-        self._settings = settings
+        self._settings, token = settings, settings.token
+        self._token = Watched(lambda: read_secret(token), token) if isinstance(token, Path) else token
         files = [each for each in (settings.ca, settings.certificate, settings.key) if isinstance(each, Path)]
         self.tls = Watched(self._with_certificate, *files)
         self.anonymous_tls = Watched(self._trusting, *files)
 
     def token(self) -> Secret | None:
-        token = self._settings.token
-        return read_secret(token) if isinstance(token, Path) else token
+        return self._token.get() if isinstance(self._token, Watched) else self._token
 
     def _trusting(self) -> ssl.SSLContext:
         ca = self._settings.ca
@@ -131,16 +131,20 @@ def kubeconfig_entries(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
         context = entry("context", document["current-context"])
         return entry("cluster", context["cluster"]), entry("user", context["user"])
-    except (yaml.YAMLError, LookupError, TypeError, ValueError, StopIteration):
+    except (yaml.YAMLError, LookupError, TypeError, ValueError, StopIteration, RecursionError):
         raise SetupError(f"{path} is not a kubeconfig with a current context, its cluster and its user") from None
 
 
 def read_kubeconfig(path: Path) -> Settings:
     cluster, user = kubeconfig_entries(path)
+    # To ignore these would be to take another route, or more rights, than the file asks for.
+    for key in ("proxy-url", "as"):
+        if cluster.get(key) or user.get(key):
+            raise SetupError(f"{path} sets {key}, which nodecred does not support; use a kubeconfig without it")
 
     def pem(entry: dict[str, Any], key: str) -> Path | Secret | None:
         if data := entry.get(f"{key}-data"):
-            return Secret(base64.b64decode(data).decode())
+            return Secret(base64.b64decode(data).decode("utf-8-sig"))
         return path.parent / entry[key] if entry.get(key) else None
 
     try:
@@ -152,8 +156,8 @@ def read_kubeconfig(path: Path) -> Settings:
             pem(cluster, "certificate-authority"),
             pem(user, "client-certificate"),
             pem(user, "client-key"),
-            token_file or (Secret(str(user["token"])) if user.get("token") else None),
-            cluster.get("tls-server-name"),
+            token_file or (Secret(str(user["token"]).strip()) if user.get("token") else None),
+            str(cluster.get("tls-server-name") or "") or None,
         )
     except (KeyError, TypeError, ValueError):
         raise SetupError(f"{path} has no server, or holds data that is not base64") from None

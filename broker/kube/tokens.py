@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Annotated
+
+import msgspec
 
 from broker.core.caller import Pod
 from broker.core.credential import Credential, Secret
-from broker.core.errors import NotYet, Refused
+from broker.core.errors import NotYet, Refused, UpstreamError
+from broker.core.formats import Format
+from broker.core.minter import MAX_TOKEN_LENGTH
 from broker.kube.cluster import ApiError, Cluster
 from broker.kube.objects import Fields
 
 # Asked for exactly this, a server may grant a year and report an hour.
 _EXTENDED_LIFETIME = 3607
+_TOKEN = Format(rf"[!-~]{{1,{MAX_TOKEN_LENGTH}}}", "a token")
 
 
 class _Granted(Fields):
     token: str
-    expiration_timestamp: datetime
+    expiration_timestamp: Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class _Reply(Fields):
@@ -43,5 +49,9 @@ async def request_token(
         if error.status in (400, 403, 404, 409, 422):
             raise Refused(f"no token for {namespace}/{account}: {error.message}; see nodecred doctor") from None
         raise
+    if not _TOKEN.parse(granted.token):
+        raise UpstreamError(
+            f"cluster {cluster.name} sent an empty, oversize or garbled token for {namespace}/{account}"
+        )
     # The server may grant less than was asked.
     return Credential(Secret(granted.token), granted.expiration_timestamp.timestamp())

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import aiohttp
 import msgspec
@@ -12,14 +12,17 @@ import msgspec
 from broker.core import log
 from broker.core.errors import BrokerError, UpstreamError
 from broker.core.timing import backoff
-from broker.kube.cluster import ApiError, Cluster
+from broker.kube.cluster import GARBAGE, JSON, ApiError, Cluster
 from broker.kube.objects import Fields, Object
 
 PAGE_SIZE = 250
+MAX_PAGES = 2000
 MAX_EVENT_BYTES = 8 * 2**20
 # Each watch is short, so that a connection which died in silence is soon noticed.
 WATCH_SECONDS = (240, 300)
 MAX_BACKOFF = 5.0
+NOT_LISTED = "not listed yet"
+_METADATA_ONLY = f"{JSON};g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
 
 T = TypeVar("T", bound=Object)
 
@@ -40,40 +43,50 @@ class _PageMetadata(Fields):
 
 class _Page(Fields):
     metadata: _PageMetadata
-    items: list[msgspec.Raw] | None = None
+    # Required, so that a reply of another shape never reads as "nothing exists".
+    items: list[msgspec.Raw] | None
 
 
 class _Event(Fields):
-    type: str
+    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
 
 
 async def list_all(
-    cluster: Cluster, path: str, item_type: type[T], selectors: Mapping[str, str]
+    cluster: Cluster, path: str, item_type: type[T], selectors: Mapping[str, str], *, metadata_only: bool = False
 ) -> tuple[list[T], str]:
     """The items, and the version to watch from."""
     items: list[T] = []
     params = {**selectors, "limit": str(PAGE_SIZE)}
-    while True:
-        page = await cluster.call("GET", path, _Page, params=params)
+    accept = f"{_METADATA_ONLY}List" if metadata_only else JSON
+    for _ in range(MAX_PAGES):
+        page = await cluster.call("GET", path, _Page, params=params, accept=accept)
         try:
             items += [msgspec.json.decode(item, type=item_type) for item in page.items or ()]
-        except msgspec.DecodeError:
+        except GARBAGE:
             raise UpstreamError(f"cluster {cluster.name}: {path} listed something of another shape") from None
         if not page.metadata.next_page:
             return items, page.metadata.resource_version
         params["continue"] = page.metadata.next_page
+    raise UpstreamError(f"cluster {cluster.name}: the list of {path} is over the limit of {MAX_PAGES} pages")
 
 
 class Watch(Generic[T]):
     def __init__(
-        self, cluster: Cluster, path: str, item_type: type[T], observer: Observer[T], selectors: Mapping[str, str]
+        self,
+        cluster: Cluster,
+        path: str,
+        item_type: type[T],
+        observer: Observer[T],
+        selectors: Mapping[str, str],
+        *,
+        metadata_only: bool = False,
     ) -> None:
         self._cluster, self._path, self._item_type = cluster, path, item_type
-        self._observer, self._selectors = observer, selectors
+        self._observer, self._selectors, self._metadata_only = observer, selectors, metadata_only
         self._version = ""
         # Why the observer's view may be behind, or "" while it is live.
-        self.problem = "not listed yet"
+        self.problem = NOT_LISTED
 
     async def run(self) -> None:
         failures = 0
@@ -81,7 +94,9 @@ class Watch(Generic[T]):
             started, retry_after = time.monotonic(), None
             try:
                 if not self._version:
-                    items, self._version = await list_all(self._cluster, self._path, self._item_type, self._selectors)
+                    items, self._version = await list_all(
+                        self._cluster, self._path, self._item_type, self._selectors, metadata_only=self._metadata_only
+                    )
                     self._observer.listed(items)
                 await self._follow()
             except BrokerError as error:
@@ -105,15 +120,21 @@ class Watch(Generic[T]):
         }
         # Bookmarks come every minute.
         timeout = aiohttp.ClientTimeout(total=seconds + 10, sock_connect=5, sock_read=90)
-        async with self._cluster.open("GET", self._path, params=params, timeout=timeout) as reply:
+        accept = _METADATA_ONLY if self._metadata_only else JSON
+        async with self._cluster.open("GET", self._path, params=params, timeout=timeout, accept=accept) as reply:
             self.problem = ""
-            async for line in _lines(reply):
-                event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":
-                    # Our version is too old or too new, and only a list shows what was deleted meanwhile.
-                    self._version = ""
-                    return
-                self._deliver(event)
+            try:
+                async for line in _lines(reply):
+                    event = msgspec.json.decode(line, type=_Event)
+                    if event.type == "ERROR":
+                        # Our version is too old or too new, and only a list shows what was deleted meanwhile.
+                        self._version = ""
+                        return
+                    self._deliver(event)
+            except (*GARBAGE, UpstreamError):
+                # From the same version, the same event would come again for ever.
+                self._version = ""
+                raise
 
     def _deliver(self, event: _Event) -> None:
         if event.type == "BOOKMARK":
@@ -128,7 +149,7 @@ async def _lines(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     rest = b""
     async for chunk in reply.content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
-        if len(rest) > MAX_EVENT_BYTES:
+        if max(map(len, (rest, *lines))) > MAX_EVENT_BYTES:
             raise UpstreamError(f"a watch event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
         for line in lines:
             yield line

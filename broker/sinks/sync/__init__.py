@@ -1,0 +1,1 @@
+"""Keeps the tokens of one cluster's service accounts in Secrets of another."""

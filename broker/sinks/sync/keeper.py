@@ -1,0 +1,176 @@
+"""Brings one Secret to where it should be."""
+
+import random
+from dataclasses import dataclass, replace
+
+import jwt
+from prometheus_client import Counter
+
+from broker.core import log, timing
+from broker.core.clock import Clock, rfc3339
+from broker.core.credential import Credential
+from broker.core.errors import BrokerError, UpstreamError
+from broker.core.minter import MAX_LIFETIME
+from broker.core.rates import RateLimit
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Object
+from broker.kube.tokens import request_token
+from broker.sinks.sync import secret
+from broker.sinks.sync.secret import Place, SecretObject, Stored
+from broker.sinks.sync.view import View
+from broker.sinks.sync_config import SecretSyncConfig
+
+# For each Secret, renewals aside. It bounds a fight with another controller.
+WRITES_AT_ONCE, WRITES_PER_SECOND = 20, 0.2
+WRITES = Counter("nodecred_secret_sync_writes", "Secrets written or removed.", ["sink", "action"])
+
+
+class Taken(BrokerError):
+    """Someone else's Secret has the name."""
+
+
+@dataclass(slots=True)
+class Target:
+    """What a daemon knows of one Secret beyond what the Secret says."""
+
+    place: Place
+    # Each daemon draws its own, so that one of them renews first and the others see that it has.
+    chance: float
+    # When to look again, if nothing changes before.
+    due_at: float | None = None
+    # The Secret that was last ours. It stays ours when an edit removes the marks.
+    own_uid: str = ""
+    # The Event's reason, should the step in progress fail.
+    step: str = ""
+    failure: tuple[str, str] | None = None
+    failures: int = 0
+    # Counts what the watches have said of it, to tell whether a reply is still the latest news.
+    changes: int = 0
+
+
+class Keeper:
+    def __init__(
+        self, config: SecretSyncConfig, provider: Cluster, receiver: Cluster, view: View, clock: Clock
+    ) -> None:
+        self._config, self._provider, self._receiver, self._view, self._clock = config, provider, receiver, view, clock
+        self._owner, self._sink = config.owner, config.title
+        self._writes = RateLimit(
+            "rewrites of this Secret, so something else is writing it too", WRITES_PER_SECOND, WRITES_AT_ONCE, clock
+        )
+
+    async def keep(self, target: Target) -> None:
+        stored = self._view.secrets.get(target.place)
+        # The watch does not show a Secret that has no mark.
+        must_read = not stored and target.failure is not None and target.failure[0] == "SecretNotOwned"
+        for tries_left in (2, 1, 0):
+            if must_read:
+                target.step = "SecretWriteFailed"
+                stored = await self._read(target)
+            try:
+                return await self._converge(target, stored)
+            except ApiError as error:
+                # These two mean that the Secret is not as we thought: another writer was quicker, say.
+                if error.status not in (404, 409) or not tries_left:
+                    raise
+                must_read = True
+
+    async def _converge(self, target: Target, stored: Stored | None) -> None:
+        account_uid = self._view.wanted_account(target.place)
+        if stored and stored.owner == self._owner:
+            target.own_uid = stored.uid
+        if not account_uid:
+            if stored and stored.owner == self._owner:
+                await self._remove(target, stored)
+            return
+        if stored:
+            self._check_ours(target, stored, account_uid)
+            if stored.owner and stored.account_uid == account_uid and self._is_fresh(target, stored):
+                return
+        target.step = "TokenRequestFailed"
+        credential = await self._mint(target.place)
+        # The account may have been made again since the watch last spoke, and the token knows best.
+        account_uid = _account_uid(credential) or account_uid
+        if stored and stored.owner and stored.account_uid == account_uid and credential.expires_at <= stored.expires_at:
+            # The lifetime has been cut, and the token in place still outlasts a new one.
+            target.due_at = max(stored.expires_at - credential.lifetime / 2, credential.issued_at + 1)
+            return
+        await self._write(target, stored, account_uid, credential)
+
+    def _check_ours(self, target: Target, stored: Stored, account_uid: str) -> None:
+        target.step = "SecretNotOwned"
+        # Any sync may renew a token of the same account, so overlapping syncs and a changed selector do no harm.
+        ours = stored.uid == target.own_uid or stored.account_uid == account_uid
+        if stored.type != "Opaque" or (stored.immutable and not ours):
+            raise Taken("a Secret of this name exists, and is immutable or not Opaque; delete it to have it made anew")
+        if stored.owner and not ours:
+            raise Taken("a Secret of this name belongs to another sync; if that sync is gone, delete the Secret")
+        if not ours and not self._config.adopt:
+            raise Taken("a Secret of this name exists and is not nodecred's; delete it, or set adopt = true")
+
+    def _is_fresh(self, target: Target, stored: Stored) -> bool:
+        renew_at = timing.renewal_time(stored.issued_at, stored.expires_at, target.chance)
+        if fresh := self._clock.now() < renew_at:
+            target.due_at = renew_at
+        return fresh
+
+    async def _mint(self, place: Place) -> Credential:
+        credential = await request_token(self._provider, place.namespace, place.name, self._config.lifetime)
+        credential = replace(credential, issued_at=self._clock.now())
+        if not timing.is_servable(credential, credential.issued_at) or credential.lifetime > MAX_LIFETIME:
+            raise UpstreamError("the new token has expired by this node's clock, or lasts absurdly long; check clocks")
+        return credential
+
+    async def _read(self, target: Target) -> Stored | None:
+        try:
+            return secret.read(await self._receiver.call("GET", _path(target.place), SecretObject))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def _write(self, target: Target, stored: Stored | None, account_uid: str, credential: Credential) -> None:
+        place, changes, target.step = target.place, target.changes, "SecretWriteFailed"
+        if not (stored and stored.expires_at and stored.account_uid == account_uid):
+            self._writes.take(str(place))
+        action = "created" if not stored else "updated" if stored.owner or stored.uid == target.own_uid else "adopted"
+        if stored and stored.immutable:
+            await self._delete(place, stored)
+            stored = None
+        body = secret.manifest(place, self._owner, account_uid, credential, stored.version if stored else "")
+        method, path = ("PATCH", _path(place)) if stored else ("POST", _path(place).rpartition("/")[0])
+        written = secret.read(await self._receiver.call(method, path, SecretObject, body))
+        self._record(place, action, expires_at=rfc3339(credential.expires_at))
+        target.own_uid = written.uid
+        target.due_at = timing.renewal_time(credential.issued_at, credential.expires_at, target.chance)
+        if target.changes == changes:
+            self._view.secrets.put(place, written)
+
+    async def _remove(self, target: Target, stored: Stored) -> None:
+        target.step = "SecretRemovalFailed"
+        # Another daemon may have seen a new account before we have.
+        if await self._view.is_wanted_now(target.place):
+            target.due_at = self._clock.now() + random.uniform(5, 10)
+            return
+        self._writes.take(str(target.place))
+        await self._delete(target.place, stored)
+        self._record(target.place, "removed")
+
+    async def _delete(self, place: Place, stored: Stored) -> None:
+        preconditions = {"uid": stored.uid, "resourceVersion": stored.version}
+        await self._receiver.call("DELETE", _path(place), Object, {"preconditions": preconditions})
+
+    def _record(self, place: Place, action: str, **fields: str) -> None:
+        WRITES.labels(self._sink, action).inc()
+        log.audit("secret sync", sink=self._sink, secret=str(place), action=action, **fields)
+
+
+def _path(place: Place) -> str:
+    return f"/api/v1/namespaces/{place.namespace}/secrets/{place.name}"
+
+
+def _account_uid(credential: Credential) -> str | None:
+    try:
+        claims = jwt.decode(credential.token.reveal(), options={"verify_signature": False})
+        return str(claims["kubernetes.io"]["serviceaccount"]["uid"])
+    except (jwt.InvalidTokenError, LookupError, TypeError):
+        return None
