@@ -6,7 +6,9 @@ from pathlib import Path
 from broker.callers import process
 from broker.callers.cgroups import Container
 from broker.callers.pods import Pods
+from broker.callers.runtime import Runtime, Sandbox, canonical
 from broker.core.caller import Caller, HostProcess, Stranger
+from broker.core.errors import NotYet
 
 
 class UnixPeer:
@@ -40,6 +42,34 @@ class UnixPeer:
         return await pods.wait_for(lambda: index.get(key), "the calling pod")
 
 
+class AddressPeer:
+    """A client of the metadata port. Its connection belongs to one sandbox, and is of no use once that has stopped."""
+
+    on_host = False
+
+    def __init__(self, connection: socket.socket, pods: Pods, runtime: Runtime) -> None:
+        self.origin = canonical(connection.getpeername()[0])
+        self._from_node = self.origin == canonical(connection.getsockname()[0])
+        self._pods, self._runtime = pods, runtime
+        self._sandbox: Sandbox | None = None
+
+    async def identify(self) -> Caller:
+        if self._from_node:
+            return self._stranger("on the node's own network, which must use the Unix sockets")
+        if not self._pods.watched:
+            return self._stranger("unknown, since this daemon watches no pods")
+        if self._sandbox and not await self._runtime.is_live(self._sandbox):
+            return self._stranger("on a connection that a stopped pod opened")
+        self._sandbox = sandbox = self._sandbox or await self._runtime.holder(self.origin)
+        if not sandbox:
+            raise NotYet(f"no running pod on this node has address {self.origin}; a host-network pod needs the sockets")
+        pod = await self._pods.wait_for(lambda: self._pods.by_uid.get(sandbox.pod_uid), "the calling pod")
+        return self._stranger("shared by all host-network pods") if pod.host_network else pod
+
+    def _stranger(self, why: str) -> Stranger:
+        return Stranger(f"address {self.origin}, {why}", self.origin)
+
+
 class AnonymousPeer:
     """A TCP client of a port that serves no credential."""
 
@@ -55,12 +85,15 @@ class AnonymousPeer:
 class Peers:
     def __init__(self, pods: Pods, runtime_socket: Path) -> None:
         self._pods, self._runtime_socket = pods, runtime_socket
+        self._runtime: Runtime | None = None
 
     def on_unix_socket(self, connection: socket.socket) -> UnixPeer:
         return UnixPeer(connection, self._pods)
 
-    def on_metadata_port(self, connection: socket.socket) -> AnonymousPeer:
-        return AnonymousPeer(connection)
+    def on_metadata_port(self, connection: socket.socket) -> AddressPeer:
+        self._runtime = self._runtime or Runtime(self._runtime_socket)
+        return AddressPeer(connection, self._pods, self._runtime)
 
     async def close(self) -> None:
-        pass
+        if self._runtime:
+            await self._runtime.close()

@@ -1,7 +1,71 @@
+"""The metadata port, where the clouds' SDKs look for a token. It answers everything itself, and forwards nothing."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from broker.callers.peers import AddressPeer
+from broker.core.caller import Pod
 from broker.core.clock import Clock
-from broker.core.service import Service
+from broker.core.errors import BadRequest, BrokerError, Limited, NotYet
+from broker.core.rates import RateLimit
+from broker.core.service import POD_REQUESTS_AT_ONCE, POD_REQUESTS_PER_SECOND, REQUESTS, Service
+from broker.doors.azure_metadata import AzureMetadata
+from broker.doors.gcp_metadata import GcpMetadata
+from broker.doors.http_server import HttpDoor
+
+# A flood is answered no faster than this on each connection, which leaves the loop to its neighbours.
+LIMITED_DELAY = 0.1
+# After a wait this long, the address may have passed to another pod.
+CONFIRM_AFTER = 0.25
 
 
-class Metadata:
+class Metadata(HttpDoor[AddressPeer]):
+    name = "metadata"
+
     def __init__(self, service: Service, clock: Clock) -> None:
-        raise NotImplementedError
+        self._clock = clock
+        self._clouds = AzureMetadata(service, clock), GcpMetadata(service, clock)
+        # The service has the same limit for each pod, but it learns of the pod only from a call to the runtime.
+        self._requests = RateLimit("requests from this address", POD_REQUESTS_PER_SECOND, POD_REQUESTS_AT_ONCE, clock)
+
+    async def handle(self, request: web.BaseRequest, peer: AddressPeer) -> web.StreamResponse:
+        path = [part for part in request.path.lower().split("/") if part]
+        cloud = next((each for each in self._clouds if each.serves(path)), None)
+        try:
+            self._admit(peer)
+            if not cloud:
+                return web.Response(status=404, text="nodecred serves only identity routes here\n")
+            if request.method != "GET":
+                return web.Response(status=405, headers={"Allow": "GET"})
+            started = self._clock.monotonic()
+            response = await cloud.answer(request, path, _query(request), peer)
+            slow = response.status == 200 and self._clock.monotonic() - started > CONFIRM_AFTER
+            if slow and not isinstance(await peer.identify(), Pod):
+                raise NotYet("the calling pod stopped while it waited")
+            return response
+        except BrokerError as error:
+            if isinstance(error, Limited):
+                await asyncio.sleep(LIMITED_DELAY)
+            response = (cloud or self._clouds[0]).failure(error)
+            if error.retry_after:
+                response.headers["Retry-After"] = str(math.ceil(error.retry_after))
+            return response
+
+    def _admit(self, peer: AddressPeer) -> None:
+        try:
+            self._requests.take(peer.origin)
+        except Limited as error:
+            REQUESTS.labels(self.name, error.result).inc()
+            raise
+
+
+def _query(request: web.BaseRequest) -> Mapping[str, str]:
+    if "X-Forwarded-For" in request.headers or "Forwarded" in request.headers:
+        raise BadRequest("this request came through a proxy (X-Forwarded-For); add this address to NO_PROXY")
+    query = {key.lower(): text for key, text in request.query.items()}
+    if len(query) != len(request.query):
+        raise BadRequest("a parameter is given twice")
+    return query

@@ -157,7 +157,7 @@ class AzureSource(Source):
         if identity := named(identities, params):
             return identity
         what = "the identity that it named" if identities else "an Azure identity"
-        raise Denied(f"Identity not found: this caller has not been given {what}; {advice}")
+        raise Denied(f"this caller has not been given {what}; {advice}")
 
 
 def _plain(scope: str) -> str:

@@ -20,3 +20,22 @@ roleRef:
   name: "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient"
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# A node may get its own pods' tokens for these audiences, which no pod's spec has to mention.
+# Add the audience of each other credential that uses the calling pod's token, such as a gcp credential's provider.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nodecred-token-audiences
+rules:
+  - apiGroups: [""]
+    verbs: [request-serviceaccounts-token-audience]
+    resources: ["api://AzureADTokenExchange"]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: nodecred-token-audiences
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodecred-token-audiences}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
