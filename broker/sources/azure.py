@@ -142,22 +142,20 @@ class AzureSource(Source):
 
     async def _identity(self, caller: Caller, params: Mapping[str, str]) -> Identity:
         config, pod = self._config, caller if isinstance(caller, Pod) else None
-        identities = config.assigned(pod)
         advice = f"assign it under identities in credential {self._context.name}"
-        if pod and not identities and config.pod_is_proof():
-            accounts = self._context.pods.accounts
-            advice = f"set {CLIENT_ANNOTATION} on service account {pod.namespace}/{pod.service_account}, or {advice}"
-            try:
-                identities = annotated(pod, await accounts.annotations(pod), config.tenant_id)
-            except Denied:
-                identities = []
-            if not named(identities, params):
-                # Its owner may have just put the annotation right.
-                identities = annotated(pod, await accounts.annotations(pod, reread=True), config.tenant_id)
-        if identity := named(identities, params):
-            return identity
-        what = "the identity that it named" if identities else "an Azure identity"
-        raise Denied(f"this caller has not been given {what}; {advice}")
+        if (assigned := config.assigned(pod)) or not pod or not config.pod_is_proof():
+            return _choose(assigned, params, advice)
+        advice = f"set {CLIENT_ANNOTATION} on service account {pod.namespace}/{pod.service_account}, or {advice}"
+        return await federation.by_annotations(
+            self._context, pod, lambda found: _choose(annotated(pod, found, config.tenant_id), params, advice)
+        )
+
+
+def _choose(identities: list[Identity], params: Mapping[str, str], advice: str) -> Identity:
+    if identity := named(identities, params):
+        return identity
+    what = "the identity that it named" if identities else "an Azure identity"
+    raise Denied(f"this caller has not been given {what}; {advice}")
 
 
 def _plain(scope: str) -> str:

@@ -1,6 +1,7 @@
 """What the cloud sources share when a pod's own token is the proof."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from broker.core.caller import Caller, Pod
 from broker.core.credential import Secret
@@ -13,6 +14,8 @@ from broker.sources.base import Context
 WANTED_LIFE = 600.0
 # The shortest that the API server grants. The token is used once, and never leaves the daemon but for the cloud.
 PROOF_LIFETIME = 600
+
+T = TypeVar("T")
 
 
 def check_params(request: Request, known: tuple[str, ...]) -> None:
@@ -29,6 +32,14 @@ def calling_pod(caller: Caller, context: Context) -> Pod:
 async def pod_token(context: Context, pod: Pod, audience: str) -> Secret:
     cluster = context.clusters["local"]
     return (await request_token(cluster, pod.namespace, pod.service_account, PROOF_LIFETIME, [audience], pod)).token
+
+
+async def by_annotations(context: Context, pod: Pod, decide: Callable[[Mapping[str, str]], T]) -> T:
+    """Before a denial the account is read again, since its owner may have just put it right."""
+    try:
+        return decide(await context.pods.accounts.annotations(pod))
+    except Denied:
+        return decide(await context.pods.accounts.annotations(pod, reread=True))
 
 
 async def confirm_annotations(context: Context, pod: Pod, still_hold: Callable[[Mapping[str, str]], bool]) -> None:

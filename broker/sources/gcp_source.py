@@ -55,15 +55,17 @@ class GcpSource(Source):
     async def order(self, request: Request, caller: Caller) -> Order:
         federation.check_params(request, ("scope", "audience", "email"))
         config, asked = self._config, request.params
-        pod = federation.calling_pod(caller, self._context) if config.pod_is_proof() else None
-        params = await self._identity(caller, asked.get("email", "").lower())
-        if "audience" not in asked:
-            params["scope"] = " ".join(self._scopes(asked.get("scope", "")))
-        elif "scope" in asked:
-            raise BadRequest("give scope for an access token, or audience for an ID token, but not both")
-        else:
-            params["audience"] = self._audience(asked["audience"], "impersonate" in params)
-        return Order(pod, params | self._facts)
+        if not config.pod_is_proof():
+            return Order(None, self._params(config.assigned(caller if isinstance(caller, Pod) else None), asked))
+        pod = federation.calling_pod(caller, self._context)
+        if (assigned := config.assigned(pod)) or not config.annotations:
+            return Order(pod, self._params(assigned, asked))
+
+        def decide(annotations: Mapping[str, str]) -> Order:
+            email = annotated(pod, annotations)
+            return Order(pod, self._params([email] if email else [], asked))
+
+        return await federation.by_annotations(self._context, pod, decide)
 
     async def mint(self, order: Order) -> Credential:
         config, pod, params = self._config, order.pod, order.params
@@ -119,16 +121,18 @@ class GcpSource(Source):
         who = f"principal:{config.provider.partition('/providers/')[0]}/subject/{unverified_claims(proof).sub}"
         return await self._google.exchange(config.provider, proof, scopes), who
 
-    async def _identity(self, caller: Caller, named: str) -> dict[str, str]:
-        config, pod = self._config, caller if isinstance(caller, Pod) else None
-        accounts = config.assigned(pod)
-        if pod and not accounts and config.pod_is_proof() and config.annotations:
-            try:
-                email = annotated(pod, await self._context.pods.accounts.annotations(pod))
-            except Denied:
-                # Its owner may have just put the annotation right.
-                email = annotated(pod, await self._context.pods.accounts.annotations(pod, reread=True))
-            accounts = [email] if email else []
+    def _params(self, accounts: list[str], asked: Mapping[str, str]) -> dict[str, str]:
+        params = self._identity(accounts, asked.get("email", "").lower())
+        if "audience" not in asked:
+            params["scope"] = " ".join(self._scopes(asked.get("scope", "")))
+        elif "scope" in asked:
+            raise BadRequest("give scope for an access token, or audience for an ID token, but not both")
+        else:
+            params["audience"] = self._audience(asked["audience"], "impersonate" in params)
+        return params | self._facts
+
+    def _identity(self, accounts: list[str], named: str) -> dict[str, str]:
+        config = self._config
         for email in accounts:
             if named in ("", email):
                 return {"email": email, "impersonate": email}
