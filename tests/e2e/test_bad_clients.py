@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import resource
 import socket
 
 import grpc
@@ -10,6 +9,7 @@ import pytest
 
 from broker.doors import grpc as grpc_door
 from broker.doors import http_server, listener
+from tests.lab.load import allow_many_descriptors
 from tests.lab.processes import wait_for
 from tests.lab.product import Daemon, local_jwt
 
@@ -19,7 +19,7 @@ HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 @pytest.fixture(scope="module")
 def running(module_folder):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_descriptors()
     with Daemon(module_folder, {"a": local_jwt()}) as daemon:
         yield daemon
 

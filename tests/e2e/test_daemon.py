@@ -1,8 +1,6 @@
 """The daemon as its clients meet it."""
 
-import asyncio
 import json
-import resource
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from broker.client import Client, NodecredError
 from broker.proto import broker_pb2, broker_pb2_grpc
 from tests.lab import seal
+from tests.lab.load import ask_at_once
 from tests.lab.processes import Process, run
 from tests.lab.product import BIN, Daemon, local_jwt, nodecred
 from tests.lab.tools import tool
@@ -98,17 +97,7 @@ def test_a_denial_and_an_unknown_name_look_the_same_and_add_no_series(daemon):
 
 
 async def test_a_thousand_callers_at_once_on_a_cold_key_cause_one_mint(daemon):
-    async def ask():
-        reader, writer = await asyncio.open_unix_connection(daemon.run_dir / "http.sock")
-        await barrier.wait()
-        writer.write(b"GET /v1/credentials/cold HTTP/1.0\r\n\r\n")
-        reply = await reader.read()
-        writer.close()
-        return json.loads(reply.partition(b"\r\n\r\n")[2])["token"]
-
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    barrier = asyncio.Barrier(1000)
-    assert len(set(await asyncio.gather(*(ask() for _ in range(1000))))) == 1
+    assert len(set(await ask_at_once(daemon, "cold", 1000))) == 1
     assert daemon.metric("nodecred_mints_total", credential="cold") == 1
 
 

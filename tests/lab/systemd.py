@@ -166,3 +166,22 @@ def _write(path, text, mode=0o644):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(mode)
+
+
+@contextlib.contextmanager
+def steady_callers(machine, credential):
+    """Calls through each socket, again and again. Afterwards the dict has each caller's outcomes: "ok" or an error."""
+    commands = {"http.sock": f"nodecred-exec {credential}", "broker.sock": f"nodecred get {credential}"}
+    # Each call has a parent of its own: one that asks the shim twice is taken to have had its token rejected.
+    loop = "until [ -e /run/enough ]; do ({} >/dev/null && echo ok || echo failed); sleep 0.1; done"
+    machine.path("/run/enough").unlink(missing_ok=True)
+    outcomes = {}
+    with contextlib.ExitStack() as stack:
+        callers = {
+            door: stack.enter_context(machine.popen("sh", "-c", loop.format(each))) for door, each in commands.items()
+        }
+        yield outcomes
+        machine.write("/run/enough", "")
+        for door, caller in callers.items():
+            caller.wait(60)
+            outcomes[door] = caller.log().splitlines()
