@@ -1,0 +1,62 @@
+# Prometheus rules. They expect the issuers to be scraped as job "nodecred-issuer", and the daemons as "nodecred".
+# Put your copy of the docs in front of each runbook_url.
+groups:
+  - name: nodecred
+    rules:
+      - alert: NodecredCredentialNotRenewing
+        expr: |
+          nodecred_credential_failing > 0
+          unless nodecred_credential_expiry_timestamp_seconds - time() > 900
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.credential }} on {{ $labels.instance }} fails to renew, with under 15 minutes left"
+          runbook_url: docs/troubleshooting.md#nodecredcredentialnotrenewing
+      - alert: NodecredSyncBehind
+        expr: |
+          nodecred_sink_failing > 0
+          or nodecred_sink_expiry_timestamp_seconds - time() < 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.kind }} {{ $labels.sink }} on {{ $labels.instance }} is behind"
+          runbook_url: docs/troubleshooting.md#nodecredsyncbehind
+      - alert: NodecredStaticFallbackInUse
+        # A node falls back as it boots, often before its first scrape, so a new series counts too.
+        expr: |
+          increase(nodecred_bootstrap_fallbacks_total[1h]) > 0
+          or (nodecred_bootstrap_fallbacks_total > 0 unless nodecred_bootstrap_fallbacks_total offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} used the static bootstrap token"
+          runbook_url: docs/troubleshooting.md#nodecredstaticfallbackinuse
+      - alert: NodecredDenialsRising
+        expr: |
+          sum(rate(nodecred_requests_total{result="denied"}[10m]))
+            > 0.05 + 3 * (sum(rate(nodecred_requests_total{result="denied"}[1h] offset 30m)) or vector(0))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Denials are at three times their usual rate
+          runbook_url: docs/troubleshooting.md#nodecreddenialsrising
+      - alert: NodecredNoIssuerUp
+        expr: absent(up{job="nodecred-issuer"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No issuer is up, so no node can join
+          runbook_url: docs/troubleshooting.md#nodecrednoissuerup
+      - alert: NodecredDaemonDown
+        expr: up{job="nodecred"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} does not answer"
+          runbook_url: docs/troubleshooting.md#nodecreddaemondown
+      - alert: NodecredChangeTurnedDown
+        expr: nodecred_config_last_reload_successful == 0 or nodecred_file_broken == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on an older config or file, and would not start on the new one"
+          runbook_url: docs/troubleshooting.md#nodecredchangeturneddown

@@ -1,0 +1,64 @@
+# promtool test rules alerts_test.yaml
+# Each case has series that must alert beside series that must not. ALERTS is Prometheus's own list.
+rule_files: [alerts.yaml]
+tests:
+  - name: a credential alerts when it fails to renew and is near expiry, or has lapsed
+    interval: 1m
+    input_series:
+      - {series: 'nodecred_credential_failing{credential="near"}', values: 1x30}
+      - {series: 'nodecred_credential_expiry_timestamp_seconds{credential="near"}', values: 1500x30}
+      - {series: 'nodecred_credential_failing{credential="lapsed"}', values: 0x12 1x17}
+      - {series: 'nodecred_credential_failing{credential="far"}', values: 1x30}
+      - {series: 'nodecred_credential_expiry_timestamp_seconds{credential="far"}', values: 9000x30}
+      - {series: 'nodecred_credential_failing{credential="healthy"}', values: 0x30}
+      - {series: 'nodecred_credential_expiry_timestamp_seconds{credential="healthy"}', values: 1500x30}
+    promql_expr_test:
+      - {expr: &renewal 'count by (credential) (ALERTS{alertname="NodecredCredentialNotRenewing", alertstate="firing"})', eval_time: 9m}
+      - expr: *renewal
+        eval_time: 16m
+        exp_samples: [{labels: '{credential="near"}', value: 1}, {labels: '{credential="lapsed"}', value: 1}]
+  - name: a sink alerts when it keeps failing or holds an expired token
+    interval: 1m
+    input_series:
+      - {series: 'nodecred_sink_failing{sink="failing"}', values: 1x10}
+      - {series: 'nodecred_sink_failing{sink="blip"}', values: 0x7 1x2}
+      - {series: 'nodecred_sink_expiry_timestamp_seconds{sink="expired"}', values: 60x10}
+      - {series: 'nodecred_sink_expiry_timestamp_seconds{sink="fresh"}', values: 9000x10}
+    promql_expr_test:
+      - expr: count by (sink) (ALERTS{alertname="NodecredSyncBehind", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{sink="failing"}', value: 1}, {labels: '{sink="expired"}', value: 1}]
+  - name: a fallback alerts for an hour, even one from before the first scrape
+    interval: 1m
+    input_series:
+      - {series: 'nodecred_bootstrap_fallbacks_total{instance="seen"}', values: 0x5 1x90}
+      - {series: 'nodecred_bootstrap_fallbacks_total{instance="at-boot"}', values: 1x95}
+      - {series: 'nodecred_bootstrap_fallbacks_total{instance="never"}', values: 0x95}
+    promql_expr_test:
+      - expr: &fallback count by (instance) (ALERTS{alertname="NodecredStaticFallbackInUse", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="seen"}', value: 1}, {labels: '{instance="at-boot"}', value: 1}]
+      - {expr: *fallback, eval_time: 90m}
+  - name: denials alert when they rise, not while they are steady
+    interval: 1m
+    input_series:
+      - {series: 'nodecred_requests_total{result="denied"}', values: 0+30x120 3900+300x20}
+    promql_expr_test:
+      - {expr: &denials 'count(ALERTS{alertname="NodecredDenialsRising", alertstate="firing"})', eval_time: 119m}
+      - {expr: *denials, eval_time: 135m, exp_samples: [{labels: "{}", value: 1}]}
+  - name: issuers alert when the last one is down, and daemons one by one
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodecred-issuer", instance="a"}', values: 0x20}
+      - {series: 'up{job="nodecred-issuer", instance="b"}', values: 1x10 0x9}
+      - {series: 'up{job="nodecred", instance="c"}', values: 1x10 0x9}
+      - {series: 'nodecred_config_last_reload_successful{instance="d"}', values: 1x10 0x9}
+      - {series: 'nodecred_file_broken{instance="e"}', values: 0x10 1x9}
+    promql_expr_test:
+      - {expr: &all 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 10m}
+      - expr: *all
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="NodecredNoIssuerUp"}', value: 1}
+          - {labels: '{alertname="NodecredDaemonDown"}', value: 1}
+          - {labels: '{alertname="NodecredChangeTurnedDown"}', value: 2}
