@@ -1,15 +1,84 @@
+"""The kubelet's image credential provider protocol, on behalf of `nodecred-image`."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
 from aiohttp import web
 
 from broker.callers.peers import UnixPeer
 from broker.callers.pods import Pods
+from broker.core import policy
+from broker.core.caller import Caller
 from broker.core.clock import Clock
+from broker.core.credential import Secret
+from broker.core.errors import BadRequest
 from broker.core.service import Service
+from broker.core.source import Offer, Request
+from broker.doors.http_server import json_response, read_body
+
+API_VERSION = "credentialprovider.kubelet.k8s.io/v1"
+KINDS = ("acr", "artifact-registry")
+MAX_IMAGE_LENGTH = 1024
+_IMAGE = re.compile(r"(?:([A-Za-z0-9.-]+(?::[0-9]{1,5})?)/)?[a-z0-9][\w./-]*(?::[\w.-]+)?(?:@[\w.+-]+:\w+)?", re.ASCII)
+# The kubelet may be set to pass others too.
+_ANNOTATIONS = re.compile(r".*[/-](client-id|tenant-id|gcp-service-account)")
+
+
+class PullRequest(msgspec.Struct, rename="camel"):
+    api_version: Literal["credentialprovider.kubelet.k8s.io/v1"]
+    kind: Literal["CredentialProviderRequest"]
+    image: str
+    service_account_token: str = ""
+    service_account_annotations: dict[str, str] | None = None
+
+    def __repr__(self) -> str:
+        return "PullRequest(<secret>)"
+
+
+def read_request(body: bytes) -> PullRequest:
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=PullRequest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise BadRequest(f"stdin must be a CredentialProviderRequest of {API_VERSION}, with an image") from None
+
+
+def registry_of(image: str) -> str:
+    """The host that a container runtime would pull it from."""
+    if len(image) > MAX_IMAGE_LENGTH or not (match := _IMAGE.fullmatch(image)):
+        raise BadRequest(f"the image must be a reference of up to {MAX_IMAGE_LENGTH} characters, as HOST/NAME:TAG")
+    host = (match[1] or "").lower()
+    return host if "." in host or ":" in host or host == "localhost" else "docker.io"
 
 
 class ImageCredentials:
     def __init__(self, service: Service, pods: Pods, clock: Clock) -> None:
-        pass
+        self._service = service
 
     async def route(self, request: web.BaseRequest, peer: UnixPeer, name: str) -> web.Response:
-        """POST /v1/image/NAME"""
-        raise NotImplementedError
+        pull = read_request(await read_body(request))
+        registry = registry_of(pull.image)
+        annotations = pull.service_account_annotations or {}
+        params = {key: text for key, text in annotations.items() if _ANNOTATIONS.fullmatch(key)}
+        proof = Secret(pull.service_account_token) if pull.service_account_token else None
+        wanted = Request("image", peer, name, {**params, "registry": registry}, proof=proof)
+
+        async def of_a_registry_kind(caller: Caller, offers: Mapping[str, Offer]) -> Request:
+            # Any other kind knows nothing of registries, and its token would go to whichever one the pod named.
+            if (offer := offers.get(name)) and offer.kind not in KINDS and policy.allows(offer.allow, caller):
+                raise BadRequest(f"{name} is not a registry login; name a credential of kind {' or '.join(KINDS)}")
+            return wanted
+
+        credential = await self._service.get(Request("image", peer, name, choose=of_a_registry_kind))
+        login = {"username": credential.details["username"], "password": credential.token.reveal()}
+        return json_response(
+            {
+                "apiVersion": API_VERSION,
+                "kind": "CredentialProviderResponse",
+                # The kubelet's cache can be wider than one pod, and outlasts a tightened rule. Ours is neither.
+                "cacheKeyType": "Image",
+                "cacheDuration": "0s",
+                "auth": {registry: login},
+            }
+        )
