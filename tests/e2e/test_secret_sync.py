@@ -14,12 +14,15 @@ from broker.kube.cluster import Cluster
 from broker.kube.login import ClusterConfig
 from broker.sinks.base import SinkContext
 from broker.sinks.sync_config import SecretSyncConfig
-from tests.lab import pki
+from tests.lab import pki, seal
 from tests.lab.clouds.gke import GkeWebhook
 from tests.lab.clouds.google import Google, principal
 from tests.lab.clouds.tokens import unverified_claims
+from tests.lab.image import IMAGE
+from tests.lab.node import Node
+from tests.lab.pods import Pod, pod_manifest
 from tests.lab.processes import wait_for
-from tests.lab.product import Daemon
+from tests.lab.product import Daemon, write_toml
 from tests.lab.sync import EMAIL, READER, SYNC_USER, WRITER, Team, account_path, manifests, secret_path, two_clusters
 
 FAILURES = "nodecred_secret_sync_failures_total"
@@ -27,7 +30,7 @@ FAILURES = "nodecred_secret_sync_failures_total"
 
 @pytest.fixture(scope="module")
 def google(module_folder):
-    with Google(pki.Authority(module_folder / "google")) as running:
+    with Google(pki.Authority(module_folder / "google"), host=seal.host()) as running:
         yield running
 
 
@@ -199,6 +202,7 @@ def test_someone_elses_secret_is_left_alone_and_reported_until_it_goes(shared):
     team.account(namespace)
     event = team.wait_event(namespace, "SecretNotOwned")
     assert (event["type"], event["involvedObject"]["name"]) == ("Warning", READER) and "adopt" in event["message"]
+    assert namespace in team.workload.kubectl("get", "events", "-A", "--field-selector", "source=nodecred").stdout
     assert daemon.metric(FAILURES, reason="SecretNotOwned") and daemon.metric("nodecred_sink_failing") == 1
 
     team.provisioner.api("DELETE", account_path(namespace))
@@ -221,6 +225,8 @@ def test_adopt_takes_over_the_cron_jobs_secrets_but_not_those_of_another_type(te
         assert (after["metadata"]["uid"], after["data"]["note"]) == (before["metadata"]["uid"], before["data"]["note"])
         assert "not Opaque" in team.wait_event(typed, "SecretNotOwned")["message"]
         assert team.secret(typed) == theirs
+        labelled = team.workload.kubectl("get", "secrets", "--all-namespaces", "-l", "nodecred/sync").stdout
+        assert plain in labelled and typed not in labelled
         assert daemon.metric("nodecred_secret_sync_writes_total", action="adopted") == 1
 
 
@@ -283,28 +289,64 @@ def test_several_daemons_converge_and_then_only_watch(team, folder):
         assert [team.token(namespace) for namespace in namespaces] == tokens
 
 
-def test_the_shipped_config_logs_in_through_google_with_no_secret(team, folder, google):
-    config_map, deployment = manifests("sync.yaml")
-    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
-    team.workload.api("PATCH", "/api/v1/namespaces/nodecred", {"metadata": {"labels": restricted}})
-    team.workload.apply(config_map, deployment)
-    pod = {"metadata": {"name": "trial"}, "spec": deployment["spec"]["template"]["spec"]}
-    team.workload.api("POST", "/api/v1/namespaces/nodecred/pods?dryRun=All", pod)
-
+def shipped_config(team, google, text):
+    """With the lab's addresses, and one account for it to sync. Gives the config and that account's namespace."""
     google.add_provider(issuer=team.workload.issuer, jwks=team.workload.jwks())
     google.add_account(EMAIL, principal(SYNC_USER))
-    config = tomllib.loads(config_map["data"]["nodecred.toml"])
-    config["clusters"]["workload"] = team.pair.clusters["workload"]
-    config["clusters"]["provisioner"] |= {"server": team.provisioner.url, "ca_file": team.provisioner.ca.cert_file}
-    config["credentials"]["gke"] |= {"sts_url": google.sts_url, "ca_file": google.ca_file}
-    namespace = team.account()
+    config, namespace = tomllib.loads(text), team.account()
+    config["clusters"]["provisioner"]["server"] = team.provisioner.url
+    config["credentials"]["gke"]["sts_url"] = google.sts_url
     label = {"holos.run/job.name": "eso-creds-refresher"}
     team.provisioner.api("PATCH", account_path(namespace), {"metadata": {"labels": label}})
+    return config, namespace
+
+
+def test_the_shipped_config_logs_in_through_google_with_no_secret(team, folder, google):
+    config, namespace = shipped_config(team, google, manifests("sync.yaml")[0]["data"]["nodecred.toml"])
+    config["clusters"]["workload"] = team.pair.clusters["workload"]
+    config["clusters"]["provisioner"]["ca_file"] = team.provisioner.ca.cert_file
+    config["credentials"]["gke"]["ca_file"] = google.ca_file
     with Daemon(folder, **{**config, "node": None}) as daemon:
         team.wait_token(namespace)
         assert any(each["requestURI"].endswith("/token") for each in team.provisioner.requests_by(EMAIL))
-        assert len(google.calls("generateAccessToken")) == 1
+        assert daemon.metric("nodecred_mints_total", credential="gke") == 1
         assert not any(secret in daemon.log() for secret in google.secrets)
+
+
+def test_the_deployment_is_accepted_and_its_pod_meets_the_restricted_standard(team):
+    config_map, deployment = manifests("sync.yaml")
+    team.workload.apply(config_map, deployment)
+    strict = team.account(labels={"pod-security.kubernetes.io/enforce": "restricted"})
+    team.workload.service_account(strict, "nodecred-sync")
+    pod = {"metadata": {"name": "trial"}, "spec": deployment["spec"]["template"]["spec"]}
+    assert team.workload.request("POST", f"/api/v1/namespaces/{strict}/pods?dryRun=All", pod).status_code == 201
+
+
+def test_the_deployments_pod_syncs_on_a_real_node(team, folder, google):
+    """The lab's image, with this checkout mounted, stands in for the built one."""
+    config_map, deployment = manifests("sync.yaml")
+    config, namespace = shipped_config(team, google, config_map["data"]["nodecred.toml"])
+    config["credentials"]["gke"]["ca_file"] = "google.crt"
+    files = {"provisioner-ca.crt": team.provisioner.ca.cert_file, "google.crt": google.ca_file}
+    files["nodecred.toml"] = write_toml(folder / "nodecred.toml", config)
+    team.workload.apply(config_map | {"data": {name: path.read_text() for name, path in files.items()}})
+    spec = deployment["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    with Node(team.workload, folder / "node") as node:
+        address = {"KUBERNETES_SERVICE_HOST": team.workload.host, "KUBERNETES_SERVICE_PORT": team.workload.port}
+        lab = pod_manifest("sync", node.name, python=True, env=address)["spec"]
+        for key in ("env", "volumeMounts"):
+            container[key] += lab["containers"][0][key]
+        container["image"] = IMAGE
+        spec |= {"nodeName": node.name, "dnsPolicy": "Default", "volumes": spec["volumes"] + lab["volumes"]}
+        node.join()
+        body = {"metadata": {"name": "sync"}, "spec": spec}
+        pod = node.wait_started(Pod(team.workload.api("POST", "/api/v1/namespaces/nodecred/pods", body)))
+        try:
+            team.wait_token(namespace)
+        except AssertionError as error:
+            error.add_note(node.logs(pod, "sync"))
+            raise
 
 
 def test_the_shipped_rights_are_those_that_the_config_declares():
@@ -330,6 +372,8 @@ def test_either_api_server_can_stop_and_start_and_no_good_token_is_lost(team, fo
         team.wait_event("default", "WatchFailed")
         wait_for(lambda: daemon.metric(FAILURES, reason="WatchFailed"), "the metric")
         assert team.secret(kept) == before
+        assert daemon.metric("nodecred_sink_targets") == 2
+        assert daemon.metric("nodecred_sink_expiry_timestamp_seconds") > time.time()
         provisioner.start_api()
         settle(team)
 

@@ -41,7 +41,7 @@ class Target:
     # The Secret that was last ours. It stays ours when an edit removes the marks.
     own_uid: str = ""
     # The Event's reason, should the step in progress fail.
-    step: str = ""
+    step: str = "SecretWriteFailed"
     failure: tuple[str, str] | None = None
     failures: int = 0
     # Counts what the watches have said of it, to tell whether a reply is still the latest news.

@@ -18,6 +18,7 @@ ISSUED_AT = "nodecred/issued-at"
 EXPIRES_AT = "nodecred/expires-at"
 CHECKSUM = "nodecred/checksum"
 FORMAT = "v1"
+_FAR_FUTURE = 2**33
 
 
 class Place(NamedTuple):
@@ -66,12 +67,7 @@ def read(secret: SecretObject) -> Stored:
     metadata, marks, place = secret.metadata, secret.metadata.annotations, str(place_of(secret))
     # A copy under another name has our marks, but it is not ours.
     owner = metadata.labels.get(OWNER, "") if marks.get(ACCOUNT, place) == place else ""
-    times = [0.0, 0.0]
-    if marks.get(CHECKSUM) == _checksum(secret.data.token, marks):
-        try:
-            times = [datetime.fromisoformat(marks[key]).timestamp() for key in (ISSUED_AT, EXPIRES_AT)]
-        except (KeyError, ValueError, OverflowError):
-            times = [0.0, 0.0]
+    times = _times(secret.data.token, marks) or (0.0, 0.0)
     account_uid = marks.get(ACCOUNT_UID, "") if marks.get(ACCOUNT) == place else ""
     return Stored(metadata.uid, metadata.resource_version, owner, secret.type, secret.immutable, account_uid, *times)
 
@@ -92,6 +88,15 @@ def manifest(place: Place, owner: str, account_uid: str, credential: Credential,
         "annotations": marks | {CHECKSUM: _checksum(token, marks)},
     }
     return {"metadata": metadata, "type": "Opaque", "data": {"token": token}}
+
+
+def _times(token: str, marks: dict[str, str]) -> tuple[float, float] | None:
+    try:
+        issued_at, expires_at = (datetime.fromisoformat(marks[key]).timestamp() for key in (ISSUED_AT, EXPIRES_AT))
+    except (KeyError, ValueError, OverflowError):
+        return None
+    intact = marks.get(CHECKSUM) == _checksum(token, marks) and 0 < issued_at < expires_at < _FAR_FUTURE
+    return (issued_at, expires_at) if intact else None
 
 
 def _checksum(token: str, marks: dict[str, str]) -> str:

@@ -26,7 +26,7 @@ FAILURES = Counter("nodecred_secret_sync_failures", "Failures of a sync, by thei
 class SecretSync:
     def __init__(self, config: SecretSyncConfig, context: SinkContext) -> None:
         provider, receiver = context.clusters[config.from_cluster], context.clusters[config.to_cluster]
-        self._name, self._clock = config.title, context.clock
+        self._name, self._owner, self._clock = config.title, config.owner, context.clock
         self._targets: dict[Place, Target] = {}
         self._next_due = 0.0
         self._view = View(provider, config.selector, receiver, config.namespace_selector or "", self._changed)
@@ -54,8 +54,7 @@ class SecretSync:
 
     def status(self) -> Status:
         targets, now = self._targets.values(), self._clock.now()
-        stored = (self._view.secrets.get(each.place) for each in targets if self._view.wanted_account(each.place))
-        expiries = [each.expires_at for each in stored if each and each.expires_at]
+        expiries = list(filter(None, map(self._expiry, self._targets)))
         problems = self._watch_problems() + [f"{each.place}: {each.failure[1]}" for each in targets if each.failure]
         return Status(
             self._name,
@@ -66,6 +65,12 @@ class SecretSync:
             renews_at=min((each.due_at for each in targets if each.due_at and not each.failure), default=None),
             last_error=problems[0] if problems else "",
         )
+
+    def _expiry(self, place: Place) -> float | None:
+        # Ours count even with no list of accounts, as after a restart in an outage. That is when expiry matters most.
+        stored = self._view.secrets.get(place)
+        counts = stored and (stored.owner == self._owner or self._view.wanted_account(place))
+        return stored.expires_at if stored and counts else None
 
     def _watch_problems(self) -> list[str]:
         return [mirror.watch.problem for mirror in self._view.mirrors if mirror.watch.problem]
@@ -86,6 +91,8 @@ class SecretSync:
             if problems:
                 FAILURES.labels(self._name, "WatchFailed").inc(not was_down)
                 self._events.warn(None, "WatchFailed", f"sync {self._name}: {problems[0]}")
+            elif was_down:
+                self._events.forget(None, "WatchFailed")
             was_down = bool(problems)
 
     def _queue_what_is_due(self) -> None:
@@ -114,6 +121,11 @@ class SecretSync:
             refused = isinstance(error, Refused) or (isinstance(error, ApiError) and error.status in (403, 422))
             cap = 30.0 if refused else 10.0
             wait = timing.backoff(target.failures, random.random(), cap=cap, retry_after=error.retry_after)
+        except Exception as error:
+            # One Secret must not stop the daemon.
+            log.unexpected(error, sink=self._name, secret=str(place))
+            self._report(target, BrokerError("the sync failed unexpectedly; see the daemon's log"))
+            wait = 30.0
         else:
             if target.failure:
                 log.info("a Secret is in sync again", sink=self._name, secret=str(place))

@@ -1,0 +1,211 @@
+"""The sync's config, its queue, and what it does when a server lags or lies."""
+
+import asyncio
+import time
+
+import msgspec
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from broker.config.load import load
+from broker.core.clock import Clock, rfc3339
+from broker.core.credential import Credential, Secret
+from broker.core.errors import SetupError
+from broker.sinks.base import SinkContext
+from broker.sinks.sync import events, keeper, queue, secret
+from broker.sinks.sync_config import MAX_SELECTOR_LENGTH, SELECTOR, SecretSyncConfig
+from tests.lab import pki
+from tests.lab.fake_api import fake_api, item, page, running, stream, until
+from tests.lab.product import write_toml
+
+SYNC = {"from_cluster": "a", "to_cluster": "b", "selector": "holos.run/job.name=eso-creds-refresher"}
+PLACE = secret.Place("team", "reader")
+
+
+def config_of(folder, *syncs, **tables):
+    return load(write_toml(folder / "c.toml", {"clusters": {"a": {}, "b": {}}, "secret_syncs": syncs, **tables}))
+
+
+@pytest.mark.parametrize("text", ["a", "!a", "a=", "a==b", "x.io/a != b, c", "a in (b, c),d notin(e)"])
+def test_selectors_read_as_in_kubectl(tmp_path, text):
+    assert config_of(tmp_path, {**SYNC, "selector": text}).secret_syncs[0].selector == text
+
+
+@pytest.mark.parametrize("text", ["", " ", "a=b,", "a: b", "a in b", "a=b\n", "a," * MAX_SELECTOR_LENGTH + "a"])
+@pytest.mark.parametrize("key", ["selector", "namespace_selector"])
+def test_a_selector_that_is_empty_wrong_or_over_the_limit_is_a_config_error(tmp_path, key, text):
+    with pytest.raises(SetupError, match=rf"secret_syncs\[0\]\.{key}: must be a label selector"):
+        config_of(tmp_path, {**SYNC, key: text})
+
+
+@given(st.text("ab=!(), in/", max_size=200))
+def test_whatever_passes_for_a_selector_selects_something(text):
+    assert SELECTOR.parse(text) is None or any(map(str.isalnum, text))
+
+
+def test_a_login_that_needs_itself_is_a_config_error(tmp_path):
+    clusters = {"a": {"server": "https://127.0.0.1:1", "token_from": "gke"}, "b": {}}
+    credentials = {
+        "gke": {"kind": "gcp", "provider": "p", "subject_from": "own"},
+        "own": {"kind": "service-account", "cluster": "a", "namespace": "n", "service_account": "s"},
+    }
+    with pytest.raises(SetupError, match=r"needs itself to log in: .*credentials\.gke → credentials\.own"):
+        config_of(tmp_path, SYNC, clusters=clusters, credentials=credentials)
+
+
+def test_each_sync_has_a_name_of_its_own(tmp_path):
+    syncs = SYNC, {**SYNC, "namespace_selector": "a"}, {**SYNC, "to_cluster": "a"}
+    assert len({each.title for each in config_of(tmp_path, *syncs).secret_syncs}) == 3
+    with pytest.raises(SetupError, match=r"secret_syncs\[1\]"):
+        config_of(tmp_path, SYNC, {**SYNC, "lifetime": "2h"})
+
+
+def test_the_default_mark_never_changes_or_an_upgrade_would_orphan_every_secret():
+    assert SecretSyncConfig(**SYNC).owner == "a-31ed38f5"
+
+
+def stored(life=3600):
+    credential = Credential(Secret("token"), time.time() + life, issued_at=time.time() - 60)
+    body = secret.manifest(PLACE, "mine", "uid", credential, "1")
+    body["metadata"] |= {"namespace": PLACE.namespace, "uid": "secret-uid"}
+    return body
+
+
+@given(st.sampled_from([secret.ACCOUNT, secret.ACCOUNT_UID, secret.ISSUED_AT, secret.EXPIRES_AT]), st.text())
+def test_any_edit_of_a_mark_makes_the_token_count_for_nothing(key, text):
+    body = stored()
+    assert secret.read(msgspec.convert(body, secret.SecretObject)).expires_at
+    body["metadata"]["annotations"][key] += f"{text}."
+    assert not secret.read(msgspec.convert(body, secret.SecretObject)).expires_at
+
+
+async def test_keys_that_hang_or_fail_do_not_stop_another(monkeypatch):
+    monkeypatch.setattr(queue, "TURN_SECONDS", 0.01)
+    tried = []
+
+    async def job(key):
+        tried.append(key)
+        if key.startswith("hangs") or tried.count(key) > 1:
+            await asyncio.Event().wait()
+        return 0.0 if key.startswith("fails") else None
+
+    work = queue.WorkQueue(job, most_at_once=128)
+    async with running(work.run()):
+        for number in range(100):
+            work.add(f"hangs-{number}")
+            work.add(f"fails-{number}")
+        await until(lambda: len(tried) == 200 + queue.RETRIES_AT_ONCE)
+        work.add("well")
+        await until(lambda: "well" in tried)
+        for number in range(100, 200):
+            work.add(f"hangs-{number}")
+        await until(lambda: len(tried) == 229)
+        await asyncio.sleep(0.1)
+        assert len(tried) == 229, "128 hang, and the limit holds the rest back"
+
+
+async def test_a_key_that_is_added_while_it_runs_runs_once_more_and_never_twice_at_once():
+    steps = []
+
+    async def job(key):
+        steps.append("start")
+        if len(steps) == 1:
+            work.add(key)
+            work.add(key)
+        await asyncio.sleep(0.01)
+        steps.append("end")
+
+    work = queue.WorkQueue(job, most_at_once=128)
+    work.add("a")
+    async with running(work.run()):
+        await until(lambda: len(steps) >= 4)
+    assert steps == ["start", "end", "start", "end"]
+
+
+@pytest.fixture
+async def api(tmp_path):
+    async with fake_api(pki.Authority(tmp_path)) as server:
+        yield server
+
+
+def sync_on(api, accounts, secrets, other):
+    """One fake plays both clusters. `other` answers all but the three lists and their watches."""
+    lists = {"serviceaccounts": accounts, "namespaces": [item("team", uid="n")], "secrets": secrets}
+
+    def answer(request):
+        if (kind := request.path.removeprefix("/api/v1/")) in lists:
+            return stream(request) if "watch" in request.query else page(*lists[kind])
+        return {} if request.path.endswith("/events") else other(request)
+
+    api.answer, clusters = answer, dict.fromkeys("ab", api.client())
+    return SecretSyncConfig(**SYNC, name="mine").build(SinkContext("node", Clock(), None, clusters))
+
+
+def writes(api):
+    return [each.method for each in api.requests if each.method != "GET" and "/secrets" in each.path]
+
+
+ACCOUNT = item("reader", namespace="team", uid="uid")
+
+
+@pytest.mark.parametrize("reply", [b"<html>", {"status": {"token": "", "expirationTimestamp": rfc3339(2e9)}}, 500, 403])
+async def test_a_failed_mint_leaves_the_token_in_place(api, reply):
+    sink = sync_on(api, [ACCOUNT], [stored(20)], lambda _: web.Response(status=reply) if type(reply) is int else reply)
+    async with running(sink.run()):
+        await until(lambda: any(each.path.endswith("/events") for each in api.requests))
+        assert (sink.status().held, sink.status().failing) == (1, 1)
+    assert not writes(api)
+
+
+@pytest.mark.parametrize("reply", [page(ACCOUNT), {"metadata": {"resourceVersion": "1"}}], ids=["lag", "failed list"])
+async def test_a_secret_goes_only_when_the_server_confirms_that_its_account_has(api, reply):
+    sink = sync_on(api, [], [stored()], lambda _: reply)
+    async with running(sink.run()):
+        await until(lambda: any("team/serviceaccounts" in each.path for each in api.requests))
+        await until(lambda: sink.status().renews_at or "team/reader" in sink.status().last_error)
+    assert not writes(api)
+
+
+async def test_a_name_from_the_other_cluster_cannot_change_a_url(api):
+    hostile = [item("../../kube-system/secrets/x", namespace="team", uid="u"), item("a?b", namespace="team", uid="u")]
+    sink = sync_on(api, [*hostile, ACCOUNT], [], lambda _: web.Response(status=403))
+    async with running(sink.run()):
+        await until(lambda: "team/reader" in sink.status().last_error)
+    assert {each.path for each in api.requests if "token" in each.path_qs} == {
+        "/api/v1/namespaces/team/serviceaccounts/reader/token"
+    }
+
+
+async def test_a_fight_over_a_secret_meets_a_limit(api):
+    def other(request):
+        if request.path.endswith("/token"):
+            return {"status": {"token": "t", "expirationTimestamp": rfc3339(time.time() + 3600)}}
+        return stored()
+
+    async def deletions(request):
+        response = await stream(request, stay=False)
+        for count in range(1, 100):
+            await until(lambda count=count: sink.status().held and len(writes(api)) >= count)
+            await response.write(msgspec.json.encode({"type": "DELETED", "object": stored()}) + b"\n")
+
+    sink = sync_on(api, [ACCOUNT], [], other)
+    usual = api.answer
+    api.answer = lambda each: (deletions if "watch" in each.query and "secrets" in each.path else usual)(each)
+    async with running(sink.run()):
+        await until(lambda: "something else is writing" in sink.status().last_error)
+    assert keeper.WRITES_AT_ONCE <= len(writes(api)) < 2 * keeper.WRITES_AT_ONCE
+
+
+async def test_events_outlast_an_outage_and_have_a_limit(api, monkeypatch):
+    monkeypatch.setattr(events, "MAX_WAITING", 3)
+    monkeypatch.setattr(events, "RETRY_SECONDS", 0)
+    api.answer = lambda _: web.Response(status=503) if len(api.requests) == 1 else {}
+    sender = events.Events(api.client(), "node", Clock())
+    for namespace in "aabcde":
+        sender.warn(secret.Place(namespace, "reader"), "Reason", "message")
+    async with running(sender.run()):
+        await until(lambda: len(api.requests) == 4)
+        await asyncio.sleep(0.2)
+    assert [each.path.split("/")[4] for each in api.requests] == ["a", "b", "c", "a"]
