@@ -127,9 +127,12 @@ class FileSink:
             return False
 
     def _write(self, path: Path, content: Secret) -> _Stamp:
-        owner, mode = _ids(self._config.owner, self._config.group), int(self._config.mode, 8)
+        config = self._config
+        ids, mode = _ids(config.owner, config.group), int(config.mode, 8)
+        # Without its drop-in, the hardened unit forbids even a chown that changes nothing.
+        owner = ids if config.owner or config.group else None
         try:
-            with open_folder(path.parent, reader_uid=owner[0]) as folder:
+            with open_folder(path.parent, reader_uid=ids[0]) as folder:
                 write_atomically(Path(path.name), content.reveal().encode(), mode=mode, owner=owner, folder_fd=folder)
                 return _stamp(os.lstat(path.name, dir_fd=folder))
         except OSError as error:
