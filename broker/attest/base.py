@@ -1,5 +1,6 @@
 """The two halves of attestation, and the registries of their kinds."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -43,33 +44,64 @@ class Rejected(Denied):
         return rejection
 
 
+def binding(kind: str, name: str, nonce: bytes) -> str:
+    """What a proof must carry, so that it is good for this protocol, this name and this stream alone."""
+    return hashlib.sha256(b"\0".join([b"nodecred.v1.Issuer/Join", kind.encode(), name.encode(), nonce])).hexdigest()
+
+
 class Prover(ABC):
     """The node's half."""
 
     @abstractmethod
     async def prove(self, name: str, nonce: bytes) -> bytes: ...
 
-    async def answer(self, challenge: bytes) -> bytes:
+    async def answer(self, name: str, nonce: bytes, challenge: bytes) -> bytes:
         raise UpstreamError("the issuer sent a challenge that this kind of proof does not have")
+
+    async def close(self) -> None:  # noqa: B027
+        """Releases connections and threads."""
 
 
 class Attestor(ABC):
     """The issuer's half."""
 
+    # Any process on the machine can fetch this proof, and whoever made the machine chose its name.
+    is_cloud = False
+
     @abstractmethod
     async def verify(self, claim: Claim) -> AttestedNode:
         """Raises `Rejected` for a bad proof, and `UpstreamError` if it cannot tell."""
 
+    def lists(self, name: str) -> bool:
+        """Whether an inventory reserves this name."""
+        return False
+
+    def reread(self) -> None:  # noqa: B027
+        """Picks up changed files, so that a broken edit is reported before a node needs it."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Releases connections and threads."""
+
 
 class ProverConfig(Kinded):
-    kinds: ClassVar[Mapping[str, str]] = {"ssh-host-key": "broker.attest.ssh_host_key:HostKeyProof"}
+    kinds: ClassVar[Mapping[str, str]] = {
+        "azure": "broker.attest.azure_proof:VmProof",
+        "gcp": "broker.attest.gcp:InstanceProof",
+        "ssh-host-key": "broker.attest.ssh_host_key:HostKeyProof",
+        "tpm": "broker.attest.tpm:TpmProof",
+    }
 
     def build(self) -> Prover:
         raise NotImplementedError
 
 
 class AttestorConfig(Kinded):
-    kinds: ClassVar[Mapping[str, str]] = {"ssh-host-key": "broker.attest.ssh_host_key:HostKeys"}
+    kinds: ClassVar[Mapping[str, str]] = {
+        "azure": "broker.attest.azure:Vms",
+        "gcp": "broker.attest.gcp:Instances",
+        "ssh-host-key": "broker.attest.ssh_host_key:HostKeys",
+        "tpm": "broker.attest.tpm:EndorsementKeys",
+    }
 
     def build(self) -> Attestor:
         """Makes no network call, and raises `SetupError` for a file that it cannot use."""

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from broker.attest.base import Attestor
 from broker.core.errors import SetupError
-from broker.core.files import read_text
+from broker.core.files import Watched, read_text
 
 _WITH_PORT = re.compile(r"\[(.*)\]:[0-9]+")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Hashed:
     salt: bytes
     digest: bytes
@@ -40,15 +41,25 @@ class KnownHosts:
     """Keys are in SSH's wire format. All is indexed by key, so that a join does not scan the file."""
 
     revoked: set[bytes] = field(default_factory=set)
-    _names: dict[bytes, set[str]] = field(default_factory=lambda: defaultdict(set))
+    _pairs: set[tuple[str, bytes]] = field(default_factory=set)
+    _listed: set[str] = field(default_factory=set)
+    _listed_hashed: list[_Hashed] = field(default_factory=list)
     _hashed: dict[bytes, list[_Hashed]] = field(default_factory=lambda: defaultdict(list))
     _authorities: dict[bytes, list[_Authority]] = field(default_factory=lambda: defaultdict(list))
 
     def has_key(self, name: str, key: bytes) -> bool:
-        return name in self._names.get(key, ()) or any(each.matches(name) for each in self._hashed.get(key, ()))
+        return (name, key) in self._pairs or any(each.matches(name) for each in self._hashed.get(key, ()))
 
     def has_authority(self, name: str, key: bytes) -> bool:
         return any(authority.covers(name) for authority in self._authorities.get(key, ()))
+
+    def lists(self, name: str) -> bool:
+        """With any key, a revoked one too, or under a CA's pattern. Only hashed names need a scan."""
+        return (
+            name in self._listed
+            or any(each.covers(name) for authorities in self._authorities.values() for each in authorities)
+            or any(each.matches(name) for each in self._listed_hashed)
+        )
 
     def add_line(self, line: str) -> None:
         """Raises ValueError with what is wrong."""
@@ -64,13 +75,15 @@ class KnownHosts:
         hosts = words[0].split(",")
         hashed = [_decode_hashed(host) for host in hosts if host.startswith("|")]
         names = [_WITH_PORT.sub(r"\1", host.lower()) for host in hosts if not host.startswith("|")]
+        self._listed.update(names)
+        self._listed_hashed += hashed
         if marker == "@revoked":
             self.revoked.add(key)
         elif marker:
             self._authorities[key].append(_Authority(names, hashed))
         else:
             # A pattern is kept as text, which no node name can equal.
-            self._names[key].update(name for name in names if f"!{name}" not in names)
+            self._pairs.update((name, key) for name in set(names) - {each[1:] for each in names if each[:1] == "!"})
             if hashed:
                 self._hashed[key] += hashed
 
@@ -84,6 +97,20 @@ def read_known_hosts(path: Path) -> KnownHosts:
         except ValueError as error:
             raise SetupError(f"{path}, line {number}: {error}") from None
     return known
+
+
+class InventoryAttestor(Attestor):
+    """An attestor for machines that a file in this format lists."""
+
+    def __init__(self, path: Path) -> None:
+        self._known = Watched(lambda: read_known_hosts(path), path)
+        self._known.get()
+
+    def lists(self, name: str) -> bool:
+        return self._known.get().lists(name)
+
+    def reread(self) -> None:
+        self._known.get()
 
 
 def _glob(pattern: str, name: str) -> bool:

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeGuard
 
 import msgspec
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -11,13 +13,15 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
 from cryptography.hazmat.primitives.serialization import SSHCertificate, SSHCertificateType, load_ssh_public_identity
 
 from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Prover, ProverConfig, Rejected
-from broker.attest.known_hosts import KnownHosts, read_known_hosts
+from broker.attest.known_hosts import InventoryAttestor, KnownHosts
 from broker.core import ssh_keys
+from broker.core.errors import SetupError
 from broker.core.files import Watched, read_text
 from broker.core.settings import InputFile
 from broker.core.ssh_keys import PrivateKey, PublicKey
 
 RSA_BITS = range(2048, 16385)
+KEY_TYPES = "Ed25519, ECDSA, or RSA of 2048 to 16384 bits"
 _PSS = padding.PSS(padding.MGF1(hashes.SHA512()), padding.PSS.DIGEST_LENGTH)
 
 
@@ -28,6 +32,10 @@ def signed_message(name: str, nonce: bytes) -> bytes:
     This is longer than any such hash, and its first four bytes would be a length of 1.8 GB.
     """
     return b"\0".join([b"nodecred.v1.Issuer/Join: proof of a node's name by its SSH host key", name.encode(), nonce])
+
+
+def is_accepted(key: object) -> TypeGuard[PublicKey]:
+    return key.key_size in RSA_BITS if isinstance(key, rsa.RSAPublicKey) else isinstance(key, PublicKey)
 
 
 class Evidence(msgspec.Struct):
@@ -50,13 +58,19 @@ class HostKeyProof(ProverConfig):
 
 class HostKeyProver(Prover):
     def __init__(self, config: HostKeyProof) -> None:
-        self._key = Watched(lambda: ssh_keys.read_private_key(config.key_file), config.key_file)
+        self._key = Watched(lambda: _read_key(config.key_file), config.key_file)
         self._certificate_file = config.certificate_file or Path(f"{config.key_file}-cert.pub")
+        self._certificate = Watched(lambda: _read_certificate(self._certificate_file), self._certificate_file)
 
     async def prove(self, name: str, nonce: bytes) -> bytes:
         key = self._key.get()
-        certified = self._certificate_file.exists()
-        public = read_text(self._certificate_file).strip() if certified else ssh_keys.public_line(key.public_key())
+        public = ssh_keys.public_line(key.public_key())
+        # One that is left over from an earlier key is ignored, as sshd ignores it.
+        if (
+            self._certificate_file.exists()
+            and (certificate := self._certificate.get()).public_key() == key.public_key()
+        ):
+            public = certificate.public_bytes().decode()
         return msgspec.json.encode(Evidence(public, _sign(key, signed_message(name, nonce))))
 
 
@@ -69,11 +83,7 @@ class HostKeys(AttestorConfig):
         return HostKeyAttestor(self.known_hosts)
 
 
-class HostKeyAttestor(Attestor):
-    def __init__(self, known_hosts: Path) -> None:
-        self._known = Watched(lambda: read_known_hosts(known_hosts), known_hosts)
-        self._known.get()
-
+class HostKeyAttestor(InventoryAttestor):
     async def verify(self, claim: Claim) -> AttestedNode:
         key, certificate, signature = _parse(claim.evidence)
         known, wire, fingerprint = self._known.get(), ssh_keys.wire_format(key), ssh_keys.fingerprint(key)
@@ -90,16 +100,30 @@ class HostKeyAttestor(Attestor):
         return AttestedNode(claim.name, fingerprint)
 
 
+def _read_key(path: Path) -> PrivateKey:
+    key = ssh_keys.read_private_key(path)
+    if not is_accepted(key.public_key()):
+        raise SetupError(f"{path} is too short or too long; a host key must be {KEY_TYPES}")
+    return key
+
+
+def _read_certificate(path: Path) -> SSHCertificate:
+    with suppress(ValueError, UnsupportedAlgorithm):
+        if isinstance(identity := load_ssh_public_identity(read_text(path).strip().encode()), SSHCertificate):
+            return identity
+    raise SetupError(f"{path} is not an SSH certificate; make one with ssh-keygen -s CA -h, or remove the file")
+
+
 def _parse(data: bytes) -> tuple[PublicKey, SSHCertificate | None, bytes]:
     try:
         evidence = msgspec.json.decode(data, type=Evidence)
         identity = load_ssh_public_identity(evidence.key.encode())
         certificate = identity if isinstance(identity, SSHCertificate) else None
         key = certificate.public_key() if certificate else identity
-    except (msgspec.DecodeError, ValueError, UnsupportedAlgorithm, NotImplementedError):
+    except (msgspec.DecodeError, RecursionError, ValueError, UnsupportedAlgorithm, NotImplementedError):
         raise Rejected.because("malformed", "the proof is not an SSH key and a signature") from None
-    if not isinstance(key, PublicKey) or (isinstance(key, rsa.RSAPublicKey) and key.key_size not in RSA_BITS):
-        raise Rejected.because("malformed", "the host key must be Ed25519, ECDSA, or RSA of 2048 bits or more")
+    if not is_accepted(key):
+        raise Rejected.because("malformed", f"the host key must be {KEY_TYPES}")
     return key, certificate, evidence.signature
 
 

@@ -1,89 +1,119 @@
-"""The issuer: starts and stops its parts."""
+"""The issuer: starts, reloads and stops its parts."""
 
 import asyncio
+import signal
+import tempfile
+from pathlib import Path
 
-import grpc
+from prometheus_client import Gauge
 
 from broker import __version__
 from broker.callers.peers import AnonymousPeer
+from broker.config.load import load_issuer
 from broker.core import log
 from broker.core.clock import Clock
 from broker.core.errors import BrokerError, SetupError
+from broker.daemon.issuer_port import IssuerPort
 from broker.daemon.process import Jobs
 from broker.daemon.sockets import Sockets, bound_address
 from broker.daemon.systemd import Notifier
 from broker.doors.listener import Listener
 from broker.doors.monitoring import Monitoring
+from broker.issuer.admission import Admission
 from broker.issuer.approver import Approver
 from broker.issuer.config import IssuerConfig
-from broker.issuer.join import MAX_PROOF_BYTES, Join
-from broker.issuer.rbac_guard import refuse_if_stock_approver_would_approve
+from broker.issuer.join import STREAM_TIMEOUT, Join
+from broker.issuer.rbac_guard import RbacWatch
 from broker.issuer.tokens import GROUP, Tokens
 from broker.kube.cluster import Cluster
 from broker.kube.login import ClusterConfig
-from broker.proto import issuer_pb2_grpc
 
-RBAC_CHECK_INTERVAL = 10.0
+REREAD_INTERVAL = 2.0
+STOP_GRACE = 3.0
+
+RELOAD_OK = Gauge(
+    "nodecred_issuer_config_last_reload_successful", "0 while the config file is one that was turned down."
+)
 
 
 class IssuerDaemon:
-    def __init__(self, config: IssuerConfig, jobs: Jobs) -> None:
-        self._settings, self._jobs = config.issuer, jobs
+    def __init__(self, config: IssuerConfig, jobs: Jobs, config_file: Path | None = None) -> None:
+        self._settings, self._jobs, self._config_file = config.issuer, jobs, config_file
         self._cluster = Cluster("local", ClusterConfig(kubeconfig=config.issuer.kubeconfig))
         self._cluster.login.get()
         self._tokens = Tokens(self._cluster, config.issuer.token_lifetime, Clock())
-        self._approver = Approver(self._cluster)
-        self._join = Join([(each.kind, each.build()) for each in config.attestors], self._tokens)
-        self._rbac_problem = "RBAC is not checked yet"
+        admission = Admission(config.attestors, self._cluster)
+        self._private = _private_folder()
+        self._port = IssuerPort(config.issuer, Path(self._private.name))
+        self._join = Join(admission, self._tokens, self._port.address_of, config.issuer.max_streams_per_address)
+        self._retiring: set[asyncio.Task[None]] = set()
+        RELOAD_OK.set(1)
 
     async def run(self) -> None:
-        notifier, metrics = Notifier(), Sockets().get(("issuer.metrics", self._settings.metrics))
-        server = await self._start_grpc()
-        monitoring = Monitoring(lambda: self._rbac_problem or self._approver.watch.problem)
-        self._jobs.become(
-            {
-                "approver": self._approver.run,
-                "cleaner": self._tokens.keep_clean,
-                "rbac": self._keep_checking_rbac,
-                "metrics": Listener(metrics, AnonymousPeer, monitoring).run,
-                "watchdog": notifier.feed_watchdog,
-            }
-        )
-        log.info("serving", version=__version__, listen=self._settings.listen, metrics=bound_address(metrics))
+        notifier, sockets = Notifier(), Sockets()
+        listening = sockets.get(("issuer.listen", self._settings.listen))
+        metrics = sockets.get(("issuer.metrics", self._settings.metrics))
+        approver, rbac = Approver(self._cluster), RbacWatch(self._cluster, GROUP)
+        monitoring = Monitoring(lambda: rbac.problem or approver.watch.problem)
+        await self._port.start(self._join)
+        background = {
+            "approver": approver.run,
+            "cleaner": self._tokens.keep_clean,
+            "rbac": rbac.run,
+            "files": self._keep_rereading,
+            "metrics": Listener(metrics, AnonymousPeer, monitoring).run,
+            "watchdog": notifier.feed_watchdog,
+        }
+        self._jobs.become({**background, "port": lambda: self._port.accept(listening)})
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
+        log.info("serving", version=__version__, listen=bound_address(listening), metrics=bound_address(metrics))
         notifier.ready("serving")
         await self._jobs.stop.wait()
+
         notifier.send("STOPPING=1")
-        await server.stop(3)
+        await self._port.stop(STOP_GRACE)
         self._jobs.become({})
         await self._jobs.ended()
+        await self._join.admission.close()
         await self._cluster.close()
+        self._private.cleanup()
 
-    async def _start_grpc(self) -> grpc.aio.Server:
-        options = {
-            "grpc.max_receive_message_length": MAX_PROOF_BYTES,
-            "grpc.server_handshake_timeout_ms": 10_000,
-            "grpc.max_connection_idle_ms": 10_000,
-            "grpc.so_reuseport": 0,
-        }
-        server = grpc.aio.server(options=list(options.items()))
-        issuer_pb2_grpc.add_IssuerServicer_to_server(self._join, server)
-        try:
-            server.add_secure_port(self._settings.listen, grpc.ssl_server_credentials([self._settings.read_key_pair()]))
-        except RuntimeError:
-            raise SetupError(
-                f"cannot listen on {self._settings.listen} (issuer.listen); free it or choose another"
-            ) from None
-        await server.start()
-        return server
-
-    async def _keep_checking_rbac(self) -> None:
-        """Each mint checks too. This is so that the operator hears of it before a node does."""
+    async def _keep_rereading(self) -> None:
+        """Each join rereads too. This is so that the operator hears of a broken edit before a node needs the file."""
         while True:
-            try:
-                await refuse_if_stock_approver_would_approve(self._cluster, "probe0", [GROUP])
-                self._rbac_problem = ""
-            except BrokerError as error:
-                if error.message != self._rbac_problem:
-                    log.error("cannot mint", problem=error.message)
-                self._rbac_problem = error.message
-            await asyncio.sleep(1 if self._rbac_problem else RBAC_CHECK_INTERVAL)
+            await asyncio.sleep(REREAD_INTERVAL)
+            self._port.certificate.get()
+            self._join.admission.reread()
+
+    def _reload(self) -> None:
+        if self._config_file is None or self._jobs.stop.is_set():
+            return
+        try:
+            config = load_issuer(self._config_file)
+            if config.issuer != self._settings:
+                raise SetupError(f"{self._config_file}: a change under [issuer] needs a restart")
+            admission = Admission(config.attestors, self._cluster)
+        except BrokerError as error:
+            RELOAD_OK.set(0)
+            log.error("the new config was turned down, and nothing changed", problem=error.message)
+            return
+        task = asyncio.create_task(_retire(self._join.admission))
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+        self._join.admission = admission
+        RELOAD_OK.set(1)
+        log.info("reloaded the config", file=self._config_file)
+
+
+async def _retire(admission: Admission) -> None:
+    try:
+        await asyncio.sleep(STREAM_TIMEOUT)
+    finally:
+        await admission.close()
+
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="nodecred-")
+    except OSError:
+        raise SetupError("the issuer needs a folder for one socket; make /tmp writable, or set TMPDIR") from None

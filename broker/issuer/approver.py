@@ -10,7 +10,7 @@ from broker.attest.base import Rejected
 from broker.core import log
 from broker.core.errors import BrokerError
 from broker.core.timing import backoff
-from broker.issuer.csr import Csr, approved_name
+from broker.issuer.csr import SIGNER, Csr, approved_name
 from broker.kube.cluster import ApiError, Cluster
 from broker.kube.objects import Object
 from broker.kube.watch import Watch
@@ -29,6 +29,7 @@ class Approver:
         self._pending: dict[str, Csr] = {}
         self._queue: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
         self.watch = Watch(cluster, CSRS, Csr, self, {})
+        DECISIONS.labels("approved", "attested")
 
     async def run(self) -> None:
         await asyncio.gather(self.watch.run(), *(self._work() for _ in range(MAX_DECISIONS_AT_ONCE)))
@@ -70,8 +71,13 @@ class Approver:
         condition = {"type": verdict, "status": "True", "reason": f"Nodecred{verdict}", "message": message}
         # The version makes sure that the verdict lands on the very request that was judged.
         patch = {"metadata": {"resourceVersion": csr.metadata.resource_version}, "status": {"conditions": [condition]}}
-        await self._cluster.call("PATCH", f"{CSRS}/{quote(csr.metadata.name, safe='')}/approval", Object, patch)
-        DECISIONS.labels(verdict.lower(), reason).inc()
-        log.audit(
-            "csr", result=verdict.lower(), reason=reason, detail=message, csr=csr.metadata.name, user=csr.spec.username
-        )
+        result = verdict.lower()
+        try:
+            await self._cluster.call("PATCH", f"{CSRS}/{quote(csr.metadata.name, safe='')}/approval", Object, patch)
+        except ApiError as error:
+            # To deny for a signer takes the right to approve for it, which for some would make the issuer any user.
+            if error.status != 403 or csr.spec.signer_name == SIGNER:
+                raise
+            result = "left_pending"
+        DECISIONS.labels(result, reason).inc()
+        log.audit("csr", result=result, reason=reason, detail=message, csr=csr.metadata.name, user=csr.spec.username)

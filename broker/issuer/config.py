@@ -1,17 +1,22 @@
 """The issuer's config."""
 
-import ssl
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from broker.attest.base import AttestorConfig
 from broker.core.errors import SetupError
 from broker.core.files import read_text
 from broker.core.formats import Address
-from broker.core.settings import Between, Duration, InputFile, Section
+from broker.core.settings import Between, Duration, InputFile, Right, Section
+
+MAX_STREAMS_PER_ADDRESS = 64
 
 
 class IssuerSettings(Section):
@@ -23,18 +28,35 @@ class IssuerSettings(Section):
     kubeconfig: InputFile | None = None  # default: in-cluster
     token_lifetime: Annotated[Duration, Between("3s", "1h")] = Duration("5m")
     metrics: Address = "127.0.0.1:9739"
+    # Raise it if a load balancer or NAT gives many nodes one address.
+    max_streams_per_address: Annotated[int, msgspec.Meta(ge=1, le=4096)] = MAX_STREAMS_PER_ADDRESS
+
+    def rights(self) -> Iterable[Right]:
+        group, csrs = "certificates.k8s.io", "certificatesigningrequests"
+        return [
+            *(Right("local", verb, csrs, group=group) for verb in ("list", "watch")),
+            Right("local", "patch", f"{csrs}/approval", group=group),
+            Right("local", "approve", "signers", name="kubernetes.io/kube-apiserver-client-kubelet", group=group),
+            Right("local", "create", "subjectaccessreviews", group="authorization.k8s.io"),
+            *(Right("local", verb, "secrets", "kube-system") for verb in ("create", "list", "delete")),
+        ]
 
     def secret_files(self) -> Iterable[Path]:
         return [self.key_file]
 
     def read_key_pair(self) -> tuple[bytes, bytes]:
         """The key and the certificate chain, which are known to belong together."""
-        pair = read_text(self.key_file).encode(), read_text(self.cert_file).encode()
+        key, chain = read_text(self.key_file).encode(), read_text(self.cert_file).encode()
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.cert_file, self.key_file, password="")
-        except OSError:
-            raise SetupError(f"{self.cert_file} and {self.key_file} are not a PEM certificate and its key") from None
-        return pair
+            public = load_pem_private_key(key, None).public_key()
+            matching = x509.load_pem_x509_certificates(chain)[0].public_key() == public
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            matching = False
+        if not matching:
+            raise SetupError(f"{self.cert_file} and {self.key_file} are not a PEM certificate and its key")
+        if not isinstance(public, ec.EllipticCurvePublicKey | rsa.RSAPublicKey):
+            raise SetupError(f"{self.key_file} must be an ECDSA or RSA key; gRPC's clients accept no other")
+        return key, chain
 
 
 class IssuerConfig(Section):

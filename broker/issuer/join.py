@@ -2,16 +2,20 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
-from broker.attest.base import NONCE_BYTES, AttestedNode, Attestor, Claim, Rejected
+from broker.attest.base import NONCE_BYTES, Claim, Rejected
 from broker.core import log
-from broker.core.errors import BrokerError, UpstreamError
+from broker.core.clock import Clock
+from broker.core.errors import BrokerError, Limited, UpstreamError
 from broker.core.formats import OBJECT_NAME
+from broker.core.rates import Quota, RateLimit
+from broker.issuer.admission import Admission
 from broker.issuer.tokens import Tokens
 from broker.proto import issuer_pb2, issuer_pb2_grpc
 from broker.proto.issuer_pb2 import JoinRequest, JoinResponse
@@ -19,36 +23,62 @@ from broker.proto.issuer_pb2 import JoinRequest, JoinResponse
 MAX_PROOF_BYTES = 64 * 1024
 # A nonce dies with its stream, so this is also how long a proof can be good for.
 STREAM_TIMEOUT = 15.0
+# In each token lifetime, which bounds the Secrets that one machine can have at once.
+MAX_JOINS_PER_NAME = 20
 
 JOINS = Counter("nodecred_issuer_joins", "Join streams that ended.", ["attestor", "result", "reason"])
 
 Stream = grpc.aio.ServicerContext[JoinRequest, JoinResponse]
 
 
+class Abandoned(BrokerError):
+    result = "abandoned"
+
+
+class TooSlow(UpstreamError):
+    result = "timeout"
+
+
 class Join(issuer_pb2_grpc.IssuerServicer):
-    def __init__(self, attestors: Sequence[tuple[str, Attestor]], tokens: Tokens) -> None:
-        self._attestors, self._tokens = attestors, tokens
+    def __init__(
+        self, admission: Admission, tokens: Tokens, address_of: Callable[[str], str], streams_per_address: int
+    ) -> None:
+        """`address_of` turns grpcio's name for a peer into the node's address."""
+        self.admission = admission
+        self._tokens, self._address_of, self._streams_per_address = tokens, address_of, streams_per_address
+        self._streams = Quota("streams from this address (issuer.max_streams_per_address)")
+        self._joins = RateLimit("joins by this node", MAX_JOINS_PER_NAME / tokens.lifetime, MAX_JOINS_PER_NAME, Clock())
+        for kind in admission.kinds:
+            JOINS.labels(kind, "ok", "attested")
 
     async def Join(self, request_iterator: AsyncIterator[JoinRequest], context: Any) -> None:  # type: ignore[override]
-        about = {"attestor": "none", "address": context.peer()}
+        about = {"attestor": "none"}
         try:
-            token = await self._admit_in_time(context, about)
+            token = await self._admit_within_limits(context, about)
+        except asyncio.CancelledError:
+            _record(about, "error", Abandoned.result, "the stream was cancelled")
+            raise
+        except Rejected as error:
+            _record(about, "denied", error.reason, error.message)
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
         except BrokerError as error:
-            refused = isinstance(error, Rejected)
-            _record(about, "denied" if refused else "error", getattr(error, "reason", error.result), error.message)
+            _record(about, "error", error.result, error.message)
+            limited = isinstance(error, Limited)
             await context.abort(
-                grpc.StatusCode.PERMISSION_DENIED if refused else grpc.StatusCode.UNAVAILABLE, error.message
+                grpc.StatusCode.RESOURCE_EXHAUSTED if limited else grpc.StatusCode.UNAVAILABLE, error.message
             )
         else:
             _record(about, "ok", "attested", "")
             await context.write(JoinResponse(token=token))
 
-    async def _admit_in_time(self, stream: Stream, about: dict[str, str]) -> issuer_pb2.BootstrapToken:
+    async def _admit_within_limits(self, stream: Stream, about: dict[str, str]) -> issuer_pb2.BootstrapToken:
+        about["address"] = self._address_of(stream.peer())
         try:
-            async with asyncio.timeout(STREAM_TIMEOUT):
-                return await self._admit(stream, about)
+            with self._streams.holding(about["address"], self._streams_per_address):
+                async with asyncio.timeout(STREAM_TIMEOUT):
+                    return await self._admit(stream, about)
         except TimeoutError:
-            raise UpstreamError(f"the join took over {STREAM_TIMEOUT:g} s") from None
+            raise TooSlow(f"the join took over {STREAM_TIMEOUT:g} s") from None
         except BrokerError:
             raise
         except Exception as error:
@@ -61,32 +91,32 @@ class Join(issuer_pb2_grpc.IssuerServicer):
 
         nonce = secrets.token_bytes(NONCE_BYTES)
         proof = (await _exchange(stream, JoinResponse(nonce=nonce), "proof")).proof
+        if proof.kind in self.admission.kinds:
+            about["attestor"] = proof.kind
         if OBJECT_NAME.parse(proof.node_name) != proof.node_name:
             raise Rejected.because("malformed", f"the node's name must be {OBJECT_NAME.description}, in lower case")
         about["node"] = proof.node_name
-        node = await self._attest(proof.kind, Claim(proof.node_name, nonce, proof.evidence, challenge), about)
+        node = await self.admission.admit(proof.kind, Claim(proof.node_name, nonce, proof.evidence, challenge))
         about["machine"] = node.machine
+        # Only now, or a stranger could use up a node's share.
+        self._joins.take(node.name)
         about["token_id"], token = await self._tokens.mint(node)
         return issuer_pb2.BootstrapToken(token=token.reveal(), lifetime_seconds=self._tokens.lifetime)
 
-    async def _attest(self, kind: str, claim: Claim, about: dict[str, str]) -> AttestedNode:
-        rejection = Rejected.because("unknown_kind", "this issuer has no attestor for that kind of proof")
-        for attestor in (attestor for its_kind, attestor in self._attestors if its_kind == kind):
-            about["attestor"] = kind
-            try:
-                return await attestor.verify(claim)
-            except Rejected as error:
-                # A revocation holds, whatever another inventory says.
-                if error.reason == "revoked":
-                    raise
-                rejection = error
-        raise rejection
-
 
 async def _exchange(stream: Stream, step: JoinResponse, expected: str) -> JoinRequest:
-    await stream.write(step)
-    reply = await stream.read()
-    if not isinstance(reply, JoinRequest) or reply.WhichOneof("step") != expected:
+    try:
+        await stream.write(step)
+        reply = await stream.read()
+    except DecodeError:
+        raise Rejected.because("malformed", "the message is not a JoinRequest") from None
+    except grpc.aio.BaseError:
+        raise Abandoned("the node went away") from None
+    if not isinstance(reply, JoinRequest):
+        raise Abandoned(f"the stream ended before the node's {expected}")
+    if reply.ByteSize() > MAX_PROOF_BYTES:
+        raise Rejected.because("oversize", f"the {expected} is over the limit of {MAX_PROOF_BYTES >> 10} KiB")
+    if reply.WhichOneof("step") != expected:
         raise Rejected.because("malformed", f"expected the node's {expected}")
     return reply
 

@@ -1,11 +1,14 @@
 """The stock approver never looks at the name, so it must not be willing to approve our tokens' CSRs."""
 
+import asyncio
 from collections.abc import Sequence
 
-from broker.core.errors import SetupError
+from broker.core import log
+from broker.core.errors import BrokerError, SetupError
 from broker.kube.cluster import Cluster
 from broker.kube.objects import Fields
 
+CHECK_INTERVAL = 10.0
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _ANY_NAME = {
     "group": "certificates.k8s.io",
@@ -42,3 +45,22 @@ async def refuse_if_stock_approver_would_approve(cluster: Cluster, token_id: str
             f"({verdict.reason or 'the authorizer gave no reason'}); remove that binding, or bind it to the "
             "static token's own group"
         )
+
+
+class RbacWatch:
+    """Each mint checks too. This is so that the operator hears of it before a node does."""
+
+    def __init__(self, cluster: Cluster, group: str) -> None:
+        self._cluster, self._group = cluster, group
+        self.problem = "RBAC is not checked yet"
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await refuse_if_stock_approver_would_approve(self._cluster, "probe0", [self._group])
+                self.problem = ""
+            except BrokerError as error:
+                if error.message != self.problem:
+                    log.error("cannot mint", problem=error.message)
+                self.problem = error.message
+            await asyncio.sleep(1 if self.problem else CHECK_INTERVAL)

@@ -48,8 +48,8 @@ class IssuerServicer:
 
     def Join(self, request_iterator, context):
         """The issuer sends a nonce, and the node answers with its proof. Some attestors then send a challenge, which
-        the node answers too. The last message is a token. PERMISSION_DENIED is a refusal; on any other error, try
-        another replica.
+        the node answers too. The last message is a token. PERMISSION_DENIED is a refusal, and RESOURCE_EXHAUSTED a
+        limit that passes. On any error but a refusal, try another replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,8 +35,8 @@ class IssuerStub:
     def __new__(cls, channel: _aio.Channel) -> IssuerAsyncStub: ...
     Join: _grpc.StreamStreamMultiCallable[_issuer_pb2.JoinRequest, _issuer_pb2.JoinResponse]
     """The issuer sends a nonce, and the node answers with its proof. Some attestors then send a challenge, which
-    the node answers too. The last message is a token. PERMISSION_DENIED is a refusal; on any other error, try
-    another replica.
+    the node answers too. The last message is a token. PERMISSION_DENIED is a refusal, and RESOURCE_EXHAUSTED a
+    limit that passes. On any error but a refusal, try another replica.
     """
 
 @_typing.type_check_only
@@ -46,8 +46,8 @@ class IssuerAsyncStub(IssuerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.StreamStreamMultiCallable[_issuer_pb2.JoinRequest, _issuer_pb2.JoinResponse]  # type: ignore[assignment]
     """The issuer sends a nonce, and the node answers with its proof. Some attestors then send a challenge, which
-    the node answers too. The last message is a token. PERMISSION_DENIED is a refusal; on any other error, try
-    another replica.
+    the node answers too. The last message is a token. PERMISSION_DENIED is a refusal, and RESOURCE_EXHAUSTED a
+    limit that passes. On any error but a refusal, try another replica.
     """
 
 class IssuerServicer(metaclass=_abc_1.ABCMeta):
@@ -60,8 +60,8 @@ class IssuerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_issuer_pb2.JoinResponse], _abc.AsyncIterator[_issuer_pb2.JoinResponse]]:
         """The issuer sends a nonce, and the node answers with its proof. Some attestors then send a challenge, which
-        the node answers too. The last message is a token. PERMISSION_DENIED is a refusal; on any other error, try
-        another replica.
+        the node answers too. The last message is a token. PERMISSION_DENIED is a refusal, and RESOURCE_EXHAUSTED a
+        limit that passes. On any error but a refusal, try another replica.
         """
 
 def add_IssuerServicer_to_server(servicer: IssuerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

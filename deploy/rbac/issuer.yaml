@@ -25,6 +25,10 @@ rules:
     resources: [signers]
     resourceNames: [kubernetes.io/kube-apiserver-client-kubelet]
     verbs: [approve]
+  # To refuse a cloud proof for a node that is Ready.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
   # To ask whether the stock approver would give its tokens any node's name.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

@@ -11,6 +11,7 @@ from tests.lab.processes import wait_for
 
 CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 KUBELET_SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
+RSA_USAGES = ("key encipherment", "digital signature", "client auth")
 
 
 def request_pem(node, *, subject=None, extensions=(), key=None):
@@ -38,3 +39,8 @@ def conditions(cluster, name):
 def verdict(cluster, name):
     """The condition, with its `type` and `message`."""
     return wait_for(lambda: conditions(cluster, name), f"a verdict on {name}")[0]
+
+
+def certificate(cluster, name):
+    issued = wait_for(lambda: cluster.get(f"{CSRS}/{name}")["status"].get("certificate"), f"{name} to be signed")
+    return x509.load_pem_x509_certificate(base64.b64decode(issued))

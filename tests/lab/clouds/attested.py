@@ -87,8 +87,8 @@ class AzurePki(StandIn):
         super().__enter__()
         # The certificates name our port, which is known only now.
         if not self.leaf:
-            cross = self._intermediate("Lab TLS RSA Root G2", self.root)
-            self.issuing_ca = self._intermediate("Lab TLS G2 RSA CA 02", cross)
+            cross = self.intermediate("Lab TLS RSA Root G2", self.root)
+            self.issuing_ca = self.intermediate("Lab TLS G2 RSA CA 02", cross)
             self.intermediates = [self.issuing_ca, cross]
             self.leaf = self.issue_leaf()
         return self
@@ -110,7 +110,7 @@ class AzurePki(StandIn):
         access = [x509.AccessDescription(oid, x509.UniformResourceIdentifier(url)) for oid, url in methods.items()]
         return [TLS_USAGE, x509.AuthorityInformationAccess(access)]
 
-    def _intermediate(self, name, issuer):
+    def intermediate(self, name, issuer):
         extensions = self._extensions(self.publish(issuer))
         return pki.Authority(self.folder, name, signer=issuer, key=rsa_key(), extensions=extensions)
 

@@ -1,0 +1,78 @@
+"""Which attestor judges a proof, and the rules that hold across attestors."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Rejected
+from broker.core.errors import BrokerError
+from broker.kube.cluster import ApiError, Cluster
+from broker.kube.objects import Fields
+
+
+class _Condition(Fields):
+    type: str
+    status: str
+
+
+class _NodeStatus(Fields):
+    conditions: list[_Condition] = []
+
+
+class _Node(Fields):
+    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
+
+
+class Admission:
+    def __init__(self, configs: Iterable[AttestorConfig], cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._attestors = [(config.kind, config.build()) for config in configs]
+        self.kinds = {kind for kind, _ in self._attestors}
+
+    async def admit(self, kind: str, claim: Claim) -> AttestedNode:
+        attestors = [attestor for its_kind, attestor in self._attestors if its_kind == kind]
+        if not attestors:
+            raise Rejected.because("unknown_kind", "this issuer has no attestor for that kind of proof")
+        node = await _verify(attestors, claim)
+        if attestors[0].is_cloud:
+            if any(attestor.lists(node.name) for _, attestor in self._attestors):
+                problem = f"an inventory lists {node.name}, or a @cert-authority line covers it, so no VM may claim it"
+                raise Rejected.because("reserved_name", problem)
+            if await self._is_ready(node.name):
+                problem = f"{node.name} is Ready, so this may be one of its pods; a cloud proof serves only to join"
+                raise Rejected.because("already_ready", problem)
+        return node
+
+    def reread(self) -> None:
+        for _, attestor in self._attestors:
+            attestor.reread()
+
+    async def close(self) -> None:
+        for _, attestor in self._attestors:
+            await attestor.close()
+
+    async def _is_ready(self, name: str) -> bool:
+        try:
+            node = await self._cluster.call("GET", f"/api/v1/nodes/{name}", _Node)
+        except ApiError as error:
+            if error.status == 404:
+                return False
+            raise
+        return _Condition("Ready", "True") in node.status.conditions
+
+
+async def _verify(attestors: Iterable[Attestor], claim: Claim) -> AttestedNode:
+    """Any one may admit the node. All are asked, since a revocation in any inventory holds."""
+    nodes: list[AttestedNode] = []
+    errors: list[BrokerError] = []
+    for attestor in attestors:
+        try:
+            nodes.append(await attestor.verify(claim))
+        except BrokerError as error:
+            if isinstance(error, Rejected) and error.reason == "revoked":
+                raise
+            errors.append(error)
+    if nodes:
+        return nodes[0]
+    # One that could not tell may have been the right one. One that is for other machines says the least.
+    raise min(errors, key=lambda error: (isinstance(error, Rejected), getattr(error, "reason", "") == "not_allowed"))

@@ -1,0 +1,82 @@
+"""Machines of each kind that can prove their names, and the attestors that admit them."""
+
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from tests.lab import pki
+from tests.lab.clouds.arm import SUBSCRIPTION, Arm, Vm
+from tests.lab.clouds.attested import AzurePki
+from tests.lab.clouds.entra import Entra
+from tests.lab.clouds.gce import GceMetadata, Instance
+from tests.lab.clouds.google import Google
+from tests.lab.clouds.imds import Imds
+from tests.lab.product import host_key, nodecred
+from tests.lab.tpm import SoftwareTpm
+
+KINDS = ("ssh-host-key", "tpm", "azure", "gcp")
+CLOUDS = ("azure", "gcp")
+
+
+class Machines(ExitStack):
+    """`attestors` has the issuer's table for each kind. `new` makes a machine and gives its `attest` table."""
+
+    def __init__(self, folder, names=("vm-*",)):
+        super().__init__()
+        self.folder, self._names = Path(folder), list(names)
+        self.authority = pki.Authority(self.folder / "cloud-ca")
+        self.inventories = {kind: self.folder / f"{kind}.inventory" for kind in ("ssh-host-key", "tpm")}
+        # The metadata service of each VM.
+        self.metadata = {}
+
+    def __enter__(self):
+        for file in self.inventories.values():
+            file.touch()
+        self.google, self.entra = (self.enter_context(each(self.authority)) for each in (Google, Entra))
+        self.azure_pki = self.enter_context(AzurePki(self.folder))
+        self.arm = self.enter_context(Arm(self.authority, self.entra))
+        self.issuer_imds = self.enter_context(Imds(self.entra))
+        cloud = {"names": self._names, "ca_file": str(self.authority.cert_file)}
+        tables = {
+            "ssh-host-key": {"known_hosts": str(self.inventories["ssh-host-key"])},
+            "tpm": {"endorsement_keys": str(self.inventories["tpm"])},
+            "azure": {
+                **cloud,
+                "subscription": SUBSCRIPTION,
+                "resource_groups": ["nodes"],
+                "login": {"imds_url": self.issuer_imds.url},
+                "arm_url": self.arm.url,
+                "roots_file": str(self.azure_pki.root.cert_file),
+                "intermediate_hosts": [self.azure_pki.address],
+            },
+            "gcp": {**cloud, "projects": ["lab-project"], "certs_url": self.google.certs_url},
+        }
+        self.attestors = {kind: {"kind": kind, **table} for kind, table in tables.items()}
+        return self
+
+    def new(self, kind, name, **facts):
+        """`facts` are those of a Vm or an Instance."""
+        if kind == "azure":
+            self.arm.vms.append(vm := Vm(**{"computer_name": name, **facts}))
+            self.metadata[name] = self.enter_context(Imds(vm=vm, azure_pki=self.azure_pki))
+            return {"kind": kind, "imds_url": self.metadata[name].url}
+        if kind == "gcp":
+            self.metadata[name] = self.enter_context(GceMetadata(self.google, Instance(name, **facts)))
+            return {"kind": kind, "metadata_url": self.metadata[name].url}
+        if kind == "tpm":
+            attest = self.enter_context(SoftwareTpm(self.folder / f"tpm-{name}")).attest
+            where = ["--tcti", attest["tcti"]]
+        else:
+            attest = {"kind": kind, "key_file": host_key(self.folder)}
+            where = ["--key-file", attest["key_file"]]
+        with self.inventories[kind].open("a") as inventory:
+            inventory.write(nodecred("enroll", "--kind", kind, "--name", name, *where).stdout)
+        return attest
+
+    def backdate(self, name, seconds):
+        """Has a VM's metadata service serve proofs that were made so long ago."""
+        service, then = self.metadata[name], datetime.now(UTC) - timedelta(seconds=seconds)
+        if isinstance(service, Imds):
+            service.document_options = {"created": then}
+        else:
+            service.identity_claims = {"iat": int(then.timestamp()), "exp": int(then.timestamp()) + 3600}

@@ -1,0 +1,350 @@
+"""What is particular to Azure's and Google's proofs, with the mistakes that other verifiers have shipped."""
+
+import base64
+import json
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import jwt
+import msgspec
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from broker.attest import azure_arm, gcp_keys, pkcs7
+from broker.attest.azure import VmAttestor
+from broker.attest.azure_chain import MAX_CERTIFICATE_BYTES, MAX_HOPS
+from broker.attest.azure_proof import Evidence, document_nonce
+from broker.attest.base import AttestorConfig, Claim, ProverConfig
+from broker.attest.gcp import InstanceAttestor, audience
+from broker.config.reader import Reader
+from broker.core.clock import Clock
+from broker.core.errors import BrokerError, SetupError, UpstreamError
+from tests.lab import pki
+from tests.lab.clouds import attested
+from tests.lab.clouds.arm import Vm
+from tests.lab.clouds.attested import AzurePki
+from tests.lab.clouds.entra import new_id
+from tests.lab.clouds.gce import GceMetadata, Instance
+from tests.lab.clouds.tokens import Signer, rsa_key, unverified_claims
+from tests.lab.joins import build
+from tests.lab.machines import Machines
+
+NAME, NONCE = "vm-1", bytes(range(32))
+SIGNED_NONCE = document_nonce(NAME, NONCE)
+
+
+class Skipping(Clock):
+    skipped = 0
+
+    def monotonic(self):
+        return super().monotonic() + self.skipped
+
+
+@pytest.fixture(scope="module")
+def clouds(module_folder):
+    with Machines(module_folder) as running:
+        yield running
+
+
+@pytest.fixture
+def clock():
+    return Skipping()
+
+
+@pytest.fixture
+async def attestor(clouds, clock):
+    """Makes an attestor of a kind, with some keys changed. None removes a key."""
+    made = []
+
+    def make(kind, **keys):
+        table = {key: value for key, value in (clouds.attestors[kind] | keys).items() if value is not None}
+        config = Reader(Path("issuer.toml")).section(AttestorConfig, table)
+        made.append({"azure": VmAttestor, "gcp": InstanceAttestor}[kind](config, clock))
+        return made[-1]
+
+    for each in (clouds.azure_pki, clouds.arm, clouds.google, clouds.issuer_imds):
+        each.requests.clear()
+        each.heal()
+    yield make
+    for each in made:
+        await each.close()
+
+
+async def verdict(attestor, evidence, name=NAME):
+    try:
+        assert (await attestor.verify(Claim(name, NONCE, evidence, None))).name == name
+    except BrokerError as error:
+        assert evidence[-40:].decode("latin-1") not in error.message or len(evidence) < 40
+        return getattr(error, "reason", error.result)
+    return "ok"
+
+
+@pytest.fixture
+def vm(clouds):
+    clouds.arm.vms[:] = [Vm(NAME)]
+    return clouds.arm.vms[0]
+
+
+@pytest.fixture
+def proof(clouds, vm):
+    def make(of=vm, resource_id=None, nonce=SIGNED_NONCE, **options):
+        document = clouds.azure_pki.document(of, nonce, **options)
+        return msgspec.json.encode(Evidence(document, resource_id or of.resource_id))
+
+    return make
+
+
+@pytest.mark.parametrize("options", [{}, {"signed_attributes": True}, {"digest": "sha256"}])
+async def test_azure_takes_each_form_of_signature(attestor, proof, options):
+    assert await verdict(attestor("azure"), proof(**options)) == "ok"
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        ({"computer_name": "VM-1", "resource_group": "NODES"}, "ok"),
+        ({"scale_set": "pool", "instance_id": 7}, "ok"),
+        ({"resource_name": "vm-other"}, "ok"),
+        ({"computer_name": "", "resource_name": NAME}, "ok"),
+        ({"computer_name": "vm-other", "resource_name": NAME}, "wrong_name"),
+        ({"resource_group": "nodes2"}, "not_allowed"),
+        ({"subscription": new_id()}, "not_allowed"),
+    ],
+)
+async def test_azure_takes_the_name_from_resource_manager(clouds, attestor, proof, facts, expected):
+    clouds.arm.vms[:] = [vm := Vm(**{"computer_name": NAME, **facts})]
+    assert await verdict(attestor("azure"), proof(vm)) == expected
+
+
+async def test_a_vm_cannot_point_at_another_vms_resource(clouds, attestor, proof, vm):
+    azure = attestor("azure")
+    assert await verdict(azure, proof(Vm(NAME, subscription=new_id()), vm.resource_id)) == "not_allowed"
+    for tail in ("/../vm-2", "?x=1", "#", "%2f", "/extensions/x", "\n"):
+        assert await verdict(azure, proof(resource_id=vm.resource_id + tail)) == "malformed"
+    assert await verdict(azure, proof(resource_id=vm.resource_id.replace(NAME, ".."))) == "malformed"
+    assert not clouds.arm.requests
+    assert await verdict(azure, proof(Vm(NAME, "elsewhere"), vm.resource_id)) == "wrong_machine"
+    assert await verdict(azure, proof(resource_id=vm.resource_id + "0")) == "wrong_machine"
+
+
+@pytest.mark.parametrize("signed_attributes", [False, True])
+async def test_identity_is_read_from_the_signed_bytes_only(attestor, proof, vm, signed_attributes):
+    swapped = {"embedded": attested.content(vm, SIGNED_NONCE), "signed_attributes": signed_attributes}
+    assert await verdict(attestor("azure"), proof(Vm("other"), vm.resource_id, **swapped)) == "bad_signature"
+
+
+async def test_the_chain_that_counts_is_the_actual_signers(clouds, attestor, proof, folder):
+    azure, site = attestor("azure"), clouds.azure_pki
+    own_root = pki.Authority(folder, "own root", key=rsa_key())
+    forger = site.issue_leaf(issuer=own_root)
+    for bag in ([site.leaf, forger], [forger, site.leaf], [forger, own_root]):
+        assert await verdict(azure, proof(signers=[forger], bag=bag)) == "untrusted"
+    assert await verdict(azure, proof(bag=[forger, site.leaf])) == "ok"
+    # A leaf is no CA, even a true one.
+    assert await verdict(azure, proof(signers=[site.issue_leaf(issuer=site.leaf)])) == "untrusted"
+    for options in (
+        {"signers": [forger], "bag": [site.leaf]},
+        {"signers": [site.leaf, forger]},
+        {"signers": [], "bag": [site.leaf]},
+        {"bag": [site.leaf] * (pkcs7.MAX_CERTIFICATES + 1)},
+        {"digest": "sha1"},
+    ):
+        assert await verdict(azure, proof(**options)) == "malformed"
+
+
+@pytest.mark.parametrize(
+    ("leaf", "expected"),
+    [
+        ({"san": "metadata.azure.com"}, "ok"),
+        ({"san": "*.metadata.azure.com"}, "ok"),
+        ({"san": "notmetadata.azure.com"}, "untrusted"),
+        ({"san": "metadata.azure.com.example"}, "untrusted"),
+        ({"san": "metadata.azure.us"}, "untrusted"),
+        ({"san": None}, "untrusted"),
+        ({"life": timedelta(hours=-1)}, "untrusted"),
+    ],
+)
+async def test_the_signer_must_be_the_metadata_service(clouds, attestor, proof, leaf, expected):
+    assert await verdict(attestor("azure"), proof(signers=[clouds.azure_pki.issue_leaf(**leaf)])) == expected
+
+
+async def test_the_roots_are_the_configured_ones(attestor, proof):
+    assert await verdict(attestor("azure", roots_file=None), proof()) == "untrusted"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"nonce": ""}, "wrong_nonce"),
+        ({"life": timedelta(minutes=-10)}, "expired"),
+        ({"fields": {"timeStamp": {"createdOn": "2020-11-30", "expiresOn": ""}}}, "malformed"),
+        ({"fields": {"vmId": None}}, "malformed"),
+    ],
+)
+async def test_a_bad_document_costs_no_request(clouds, attestor, proof, options, expected):
+    assert await verdict(attestor("azure"), proof(**options)) == expected
+    assert not clouds.azure_pki.requests and not clouds.arm.requests
+
+
+async def test_intermediates_come_only_from_allowed_hosts(clouds, attestor, proof, folder):
+    azure, site = attestor("azure"), clouds.azure_pki
+    with AzurePki(folder) as other:
+        url = other.publish(site.issuing_ca)
+        for each in (url, url.replace("//", f"//{site.address}@"), f"{site.certs_url}/../x", f"{site.certs_url}/x?y"):
+            assert await verdict(azure, proof(signers=[site.issue_leaf(aia_url=each)])) == "untrusted"
+        assert not other.requests and not site.requests
+
+
+async def test_fetches_of_intermediates_are_bounded(clouds, attestor, proof, folder):
+    azure, site = attestor("azure"), clouds.azure_pki
+    issuer = pki.Authority(folder, "hop")
+    for hop in range(MAX_HOPS + 2):
+        issuer = site.intermediate(f"hop-{hop}", issuer)
+    assert await verdict(azure, proof(signers=[site.issue_leaf(issuer=issuer)])) == "untrusted"
+    assert len(site.requests) == MAX_HOPS
+
+    site.published["large"] = bytes(MAX_CERTIFICATE_BYTES + 1)
+    for name in ("large", "missing"):
+        evidence = proof(signers=[site.issue_leaf(aia_url=f"{site.certs_url}/{name}")])
+        assert [await verdict(azure, evidence) for _ in range(2)] == ["upstream_error"] * 2
+        assert len(site.calls(name)) == 1
+
+
+async def test_the_chain_and_the_login_are_kept_and_a_vms_lookups_are_limited(clouds, attestor, proof):
+    azure, evidence = attestor("azure"), proof()
+    assert {await verdict(azure, evidence) for _ in range(azure_arm.LOOKUPS_AT_ONCE)} == {"ok"}
+    assert "limited" in [await verdict(azure, evidence) for _ in range(5)]
+    clouds.arm.vms[:] = [other := Vm(NAME)]
+    assert (
+        await verdict(azure, proof(other, signers=[clouds.azure_pki.issue_leaf(aia_url="http://127.0.0.1:1/x")]))
+        == "ok"
+    )
+    assert (len(clouds.azure_pki.requests), len(clouds.issuer_imds.requests)) == (2, 1)
+
+
+async def test_an_issuer_with_no_role_says_which_to_give(clouds, attestor, proof, monkeypatch):
+    monkeypatch.setattr(clouds.arm, "readers", set())
+    with pytest.raises(UpstreamError, match="Reader role on nodes"):
+        await attestor("azure").verify(Claim(NAME, NONCE, proof(), None))
+
+
+async def test_the_issuer_can_log_in_with_a_secret(clouds, attestor, proof, folder):
+    (folder / "secret").write_text("a-secret\r\n")
+    ids = {"tenant_id": clouds.entra.tenant_id, "client_id": clouds.entra.register(secret="a-secret")}
+    where = {"authority": clouds.entra.url, "ca_file": str(clouds.authority.cert_file)}
+    login = {"auth": "secret", "secret_file": str(folder / "secret"), **ids, **where}
+    assert await verdict(attestor("azure", login=login), proof()) == "ok"
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(place=st.integers(0, 10_000), flip=st.integers(1, 255))
+async def test_any_damage_to_a_document_is_refused_or_changes_nothing(clouds, attestor, vm, place, flip):
+    document = bytearray(clouds.azure_pki.document(vm, SIGNED_NONCE, signed_attributes=flip % 2))
+    good = pkcs7.verify(bytes(document))
+    document[place % len(document)] ^= flip
+    # With no host to fetch from, only the chain at hand can make a signer trusted.
+    azure = attestor("azure", intermediate_hosts=[])
+    evidence = msgspec.json.encode(Evidence(bytes(document), vm.resource_id))
+    assert (reason := await verdict(azure, evidence)) in ("malformed", "bad_signature", "untrusted")
+    if reason == "untrusted":
+        assert pkcs7.verify(bytes(document)).content == good.content
+
+
+@pytest.fixture
+def token(clouds):
+    def make(instance=None, **claims):
+        service = GceMetadata(clouds.google, Instance(NAME, **instance or {}))
+        return service.identity_token(audience(NAME, NONCE), **claims).encode()
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "expected"),
+    [
+        ({"zones": ["europe-west1-b"], "service_accounts": [Instance.email]}, {}, "ok"),
+        ({}, {"instance": {"project_id": "lab-project-2"}}, "not_allowed"),
+        ({"zones": ["europe-west1-c"]}, {}, "not_allowed"),
+        ({"service_accounts": ["other@lab-project.iam.gserviceaccount.com"]}, {}, "not_allowed"),
+        ({}, {"full": False}, "malformed"),
+        ({}, {"iss": "https://issuer.example"}, "untrusted"),
+        ({}, {"aud": "https://another.example"}, "wrong_nonce"),
+        ({}, {"exp": 1}, "expired"),
+    ],
+)
+async def test_google_checks_every_claim(attestor, token, keys, options, expected):
+    assert await verdict(attestor("gcp", **keys), token(**options)) == expected
+
+
+async def test_a_token_that_google_did_not_sign_is_refused(attestor, token):
+    gcp, good = attestor("gcp"), token()
+    claims, header = unverified_claims(good), {"kid": jwt.get_unverified_header(good)["kid"]}
+    start, _, signature = good.split(b".")
+    changed = base64.urlsafe_b64encode(json.dumps(claims | {"email": "x"}).encode()).rstrip(b"=")
+    for forged, expected in (
+        (jwt.encode(claims, rsa_key(), "RS256", header).encode(), "bad_signature"),
+        (b".".join([start, changed, signature]), "bad_signature"),
+        (Signer().sign(claims).encode(), "untrusted"),
+        (jwt.encode(claims, None, "none", header).encode(), "malformed"),
+        (jwt.encode(claims, os.urandom(32), "HS256", header).encode(), "malformed"),
+        (base64.b64encode(b"[" * 20_000) + b".e30.", "malformed"),
+    ):
+        assert await verdict(gcp, forged) == expected
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(part=st.integers(0, 2), junk=st.binary() | st.sampled_from([b"[]", b"{}", b"1", b'{"alg":[],"kid":{}}']))
+async def test_any_damage_to_a_token_is_a_refusal(attestor, token, part, junk):
+    parts = token().split(b".")
+    parts[part] = base64.urlsafe_b64encode(junk)
+    assert await verdict(attestor("gcp"), b".".join(parts)) in ("malformed", "bad_signature")
+
+
+async def test_googles_keys_are_cached_follow_a_rotation_and_outlast_an_outage(clouds, attestor, token, clock):
+    gcp, google = attestor("gcp"), clouds.google
+    unknown = Signer().sign({}).encode()
+    assert [await verdict(gcp, each) for each in (token(), unknown, unknown, token())] == [
+        "ok",
+        *["untrusted"] * 2,
+        "ok",
+    ]
+    assert len(google.requests) == 1
+    old = token()
+    google.signer.rotate(keep_old=False)
+    clock.skipped += gcp_keys.MIN_FETCH_INTERVAL
+    assert [await verdict(gcp, each) for each in (token(), old)] == ["ok", "untrusted"]
+    for fault in ("error", "garbage"):
+        google.inject(fault)
+        clock.skipped += google.keys_max_age
+        assert [await verdict(gcp, each) for each in (token(), unknown)] == ["ok", "upstream_error"]
+    assert len(google.requests) == 4
+    clock.skipped += gcp_keys.MAX_KEY_AGE
+    assert await verdict(gcp, token()) == "upstream_error"
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gcp", {"names": None}),
+        ("azure", {"names": []}),
+        ("gcp", {"projects": []}),
+        ("gcp", {"zones": []}),
+        ("azure", {"resource_groups": None}),
+        ("azure", {"subscription": "*"}),
+    ],
+)
+async def test_a_cloud_attestor_must_say_whom_it_admits(attestor, kind, keys):
+    with pytest.raises(SetupError, match=next(iter(keys))):
+        attestor(kind, **keys)
+
+
+@pytest.mark.parametrize("kind", ["azure", "gcp"])
+@pytest.mark.parametrize("fault", [{"kind": "garbage"}, {"kind": "throttle"}, {"kind": "error", "status": 410}])
+async def test_trouble_at_the_metadata_service_is_named(clouds, kind, fault):
+    prover = build(ProverConfig, clouds.new(kind, NAME))
+    clouds.metadata[NAME].inject(**fault)
+    with pytest.raises(UpstreamError, match="metadata serv"):
+        await prover.prove(NAME, NONCE)
+    await prover.close()
