@@ -67,7 +67,8 @@ class Keeper:
                 target.step = "SecretWriteFailed"
                 stored = await self._read(target)
             try:
-                return await self._converge(target, stored)
+                await self._converge(target, stored)
+                return
             except ApiError as error:
                 # These two mean that the Secret is not as we thought: another writer was quicker, say.
                 if error.status not in (404, 409) or not tries_left:
