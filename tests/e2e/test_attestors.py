@@ -15,7 +15,7 @@ from tests.lab import csrs
 from tests.lab.cluster import unique
 from tests.lab.joins import answer, ending, join, prove, stream_to
 from tests.lab.kubelet import Kubelet
-from tests.lab.machines import CLOUDS, KINDS, Machines
+from tests.lab.machines import CLOUDS, KINDS, Machines, set_ready
 from tests.lab.processes import wait_for
 from tests.lab.product import DEPLOY, Daemon, Issuer
 
@@ -51,12 +51,6 @@ def machine(machines):
 def old_streams(issuer):
     with ExitStack() as stack:
         yield {kind: stack.enter_context(stream_to(issuer)) for kind in KINDS}
-
-
-def set_ready(cluster, name, status):
-    cluster.request("POST", "/api/v1/nodes", {"metadata": {"name": name}})
-    conditions = [{"type": "MemoryPressure", "status": "True"}, {"type": "Ready", "status": status}]
-    cluster.api("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": conditions}})
 
 
 @each_kind

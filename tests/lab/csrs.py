@@ -44,3 +44,14 @@ def verdict(cluster, name):
 def certificate(cluster, name):
     issued = wait_for(lambda: cluster.get(f"{CSRS}/{name}")["status"].get("certificate"), f"{name} to be signed")
     return x509.load_pem_x509_certificate(base64.b64decode(issued))
+
+
+def approvers(cluster, node):
+    """For each decided CSR that asks for the node's name, the reason that its approver signs with."""
+
+    def is_for_node(csr):
+        request = x509.load_pem_x509_csr(base64.b64decode(csr["spec"]["request"]))
+        return f"system:node:{node}" in [attribute.value for attribute in request.subject]
+
+    decided = [csr for csr in cluster.get(CSRS)["items"] if csr["status"].get("conditions")]
+    return [csr["status"]["conditions"][0]["reason"] for csr in decided if is_for_node(csr)]

@@ -18,6 +18,12 @@ KINDS = ("ssh-host-key", "tpm", "azure", "gcp")
 CLOUDS = ("azure", "gcp")
 
 
+def set_ready(cluster, name, status):
+    cluster.request("POST", "/api/v1/nodes", {"metadata": {"name": name}})
+    conditions = [{"type": "MemoryPressure", "status": "True"}, {"type": "Ready", "status": status}]
+    cluster.api("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": conditions}})
+
+
 class Machines(ExitStack):
     """`attestors` has the issuer's table for each kind. `new` makes a machine and gives its `attest` table."""
 

@@ -247,7 +247,8 @@ async def test_any_damage_to_a_document_is_refused_or_changes_nothing(clouds, at
     # With no host to fetch from, only the chain at hand can make a signer trusted.
     azure = attestor("azure", intermediate_hosts=[])
     evidence = msgspec.json.encode(Evidence(bytes(document), vm.resource_id))
-    assert (reason := await verdict(azure, evidence)) in ("malformed", "bad_signature", "untrusted")
+    reason = await verdict(azure, evidence)
+    assert reason in ("malformed", "bad_signature", "untrusted")
     if reason == "untrusted":
         assert pkcs7.verify(bytes(document)).content == good.content
 
