@@ -57,7 +57,11 @@ class Runtime:
         if len(holders) > 1:
             # A runtime may free an address before it marks the old sandbox as stopped.
             raise NotYet(f"two pods claim address {address}; ask again")
-        return holders[0] if holders else None
+        if holders:
+            return holders[0]
+        # One that showed no address may have been caught too early, so the next list asks about it again.
+        self._sandboxes = {key: each for key, each in self._sandboxes.items() if each.addresses}
+        return None
 
     async def is_live(self, sandbox: Sandbox) -> bool:
         try:

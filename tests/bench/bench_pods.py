@@ -15,7 +15,7 @@ from tests.lab.simulated_pods import SimulatedNode, settled
 
 PODS, WARM = 250, 25
 # Renewed after 45% to 55% of this, so the run can watch renewals.
-SHORT_LIFE = 30
+SHORT_LIFE = 20
 FLOOD = """
 import sys, threading
 from tests.lab.simulated_pods import Caller
@@ -82,7 +82,7 @@ def latency_beside_a_flood(pods, folder):
             flood.wait_for(lambda: "limited" in flood.log(), "the flood to meet its limit")
             return median_ms()
 
-    busy, quiet = interleaved(5, flooded, median_ms)
+    busy, quiet = interleaved(3, flooded, median_ms)
     return Row("A cache hit on a new connection, while another pod floods", "ms", busy, "with no flood", quiet, aim=1)
 
 

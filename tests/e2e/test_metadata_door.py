@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+from broker.callers.accounts import REREAD_AFTER
 from broker.core.entries import MAX_ENTRIES_PER_OWNER
 from broker.core.service import POD_REQUESTS_AT_ONCE
 from broker.sources.gcp_source import MAX_SCOPES
@@ -437,3 +438,11 @@ def test_the_shipped_rights_give_a_node_nothing_beyond_its_own_pods(lab, pod):
     assert status(audiences=["api://AzureADTokenExchange"], boundObjectRef=bound) == 201
     assert status(audiences=["api://AzureADTokenExchange"]) == status(audiences=["other"], boundObjectRef=bound) == 403
     assert lab.cluster.request("GET", "/api/v1/pods", cert=certificate).status_code == 403
+
+
+def test_a_denied_pod_cannot_make_the_daemon_hammer_the_api_server(lab):
+    pod, started = lab.node.start_pod(lab.apps, unique("bare")), time.monotonic()
+    assert {settled(pod.azure_token)[0] for _ in range(30)} == {400}
+    events = lab.cluster.requests_by(lab.node.user)
+    reads = [each for each in events if each["requestURI"].endswith(f"/serviceaccounts/{pod.service_account}")]
+    assert 1 <= len(reads) <= 3 + (time.monotonic() - started) / REREAD_AFTER

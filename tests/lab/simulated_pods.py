@@ -51,8 +51,8 @@ class StandInRuntime(sandboxes_pb2_grpc.RuntimeServiceServicer):
     def __exit__(self, *_):
         self._server.stop(0).wait()
 
-    def run(self, pod_uid, address, *more_addresses):
-        sandbox_id = secrets.token_hex(32)
+    def run(self, pod_uid, address, *more_addresses, sandbox_id=None):
+        sandbox_id = sandbox_id or secrets.token_hex(32)
         network = {"ip": address, "additional_ips": [{"ip": each} for each in more_addresses]}
         with self._lock:
             self._sandboxes[sandbox_id] = cri.PodSandboxStatus(metadata={"uid": pod_uid}, network=network)

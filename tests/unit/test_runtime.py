@@ -1,0 +1,61 @@
+"""Asking the container runtime who holds an address."""
+
+import asyncio
+import socket
+
+import pytest
+
+from broker.callers import runtime as module
+from broker.callers.runtime import MAX_REPLY_BYTES, Runtime, canonical
+from broker.core.errors import NotYet
+from tests.lab.simulated_pods import StandInRuntime
+
+
+@pytest.fixture
+def stand_in(folder):
+    with StandInRuntime(folder / "runtime.sock") as server:
+        yield server
+
+
+@pytest.fixture
+async def runtime(folder):
+    client = Runtime(folder / "runtime.sock")
+    yield client
+    await client.close()
+
+
+async def test_callers_that_wait_together_share_one_list_but_never_an_earlier_one(stand_in, runtime):
+    for number in range(100):
+        stand_in.run(f"pod-{number}", f"10.244.0.{number}")
+    found = await asyncio.gather(*(runtime.holder(f"10.244.0.{number}") for number in range(100)))
+    assert [each.pod_uid for each in found] == [f"pod-{number}" for number in range(100)] and stand_in.lists == 1
+    stand_in.remove(found[0].id)
+    stand_in.run("successor", "10.244.0.0")
+    assert not await runtime.is_live(found[0]) and await runtime.is_live(found[1])
+    assert (await runtime.holder("10.244.0.0")).pod_uid == "successor"
+
+
+async def test_an_address_matches_however_it_is_written(stand_in, runtime):
+    stand_in.run("pod", "10.244.0.2", "FD00:0::0002", "garbage")
+    for seen in ("::ffff:10.244.0.2", "fd00::2%eth0"):
+        assert (await runtime.holder(canonical(seen))).pod_uid == "pod"
+
+
+async def test_a_sandbox_that_had_no_address_is_asked_again(stand_in, runtime):
+    sandbox_id = stand_in.run("pod", "")
+    assert await runtime.holder("10.244.0.2") is None
+    stand_in.run("pod", "10.244.0.2", sandbox_id=sandbox_id)
+    assert (await runtime.holder("10.244.0.2")).pod_uid == "pod"
+
+
+async def test_a_reply_over_the_limit_is_not_yet(stand_in, runtime):
+    stand_in.run("pod", "10.244.0.2", sandbox_id="a" * MAX_REPLY_BYTES)
+    with pytest.raises(NotYet, match="RESOURCE_EXHAUSTED"):
+        await runtime.holder("10.244.0.2")
+
+
+async def test_a_runtime_that_hangs_is_not_yet(folder, runtime, monkeypatch):
+    monkeypatch.setattr(module, "TIMEOUT", 0.2)
+    silent = socket.create_server(str(folder / "runtime.sock"), family=socket.AF_UNIX)
+    with silent, pytest.raises(NotYet, match="DEADLINE_EXCEEDED"):
+        await runtime.holder("10.244.0.2")
