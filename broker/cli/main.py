@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -78,7 +79,12 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     try:
-        app(prog_name="nodecred")
+        match sys.argv[1:]:
+            # As the unit runs it. Parsing options loads pydantic, which would be a tenth of the daemon's memory.
+            case ["serve", "--config", file]:
+                servers.serve(Path(file))
+            case _:
+                app(prog_name="nodecred")
     except BrokerError as error:
         print(f"nodecred: {error.message}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SetupError) else 1)

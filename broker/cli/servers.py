@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +36,7 @@ def serve(
         raise SetupError("--dev takes no config; give --dev or --config")
     file = None if dev else (config or DEFAULT_CONFIG).absolute()
     loaded, on_ready = (load_node(file), lambda metrics: None) if file else _dev_mode()
-    raise typer.Exit(process.run("daemon", lambda jobs: NodeDaemon(loaded, file, jobs).run(on_ready)))
+    sys.exit(process.run("daemon", lambda jobs: NodeDaemon(loaded, file, jobs).run(on_ready)))
 
 
 def issuer(config: Annotated[Path, typer.Option(help="The issuer's config.")]) -> None:
@@ -50,7 +51,7 @@ def issuer(config: Annotated[Path, typer.Option(help="The issuer's config.")]) -
     from broker.daemon.issuer import IssuerDaemon
 
     loaded = load_issuer(config)
-    raise typer.Exit(process.run("issuer", lambda jobs: IssuerDaemon(loaded, jobs, config.absolute()).run()))
+    sys.exit(process.run("issuer", lambda jobs: IssuerDaemon(loaded, jobs, config.absolute()).run()))
 
 
 def _dev_mode() -> tuple["NodeConfig", Callable[[str], None]]:

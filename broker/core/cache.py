@@ -5,10 +5,11 @@ import random
 from collections.abc import Awaitable, Callable, Iterable
 
 from broker.core import timing
+from broker.core.caller import Caller, HostProcess
 from broker.core.clock import Clock
 from broker.core.credential import Credential
 from broker.core.entries import Entries, Entry
-from broker.core.errors import BrokerError, Denied, NotYet, Refused
+from broker.core.errors import BrokerError, Denied, Limited, NotYet, Refused
 from broker.core.source import Grant, Key
 
 # How long a caller waits for a better credential when a valid one is at hand.
@@ -29,15 +30,15 @@ class Cache:
         try:
             entry = self._entries[grant.key]
         except KeyError:
-            self._entries.add(entry := Entry(grant.key, grant.owner))
+            self._add(entry := Entry(grant.key, grant.owner), grant.caller)
         entry.grant, entry.used_at = grant, self._clock.monotonic()
         return entry
 
     async def get(self, entry: Entry, rejected: float | None = None) -> Credential:
-        now = self._clock.now()
-        held = entry.servable(now)
+        now, monotonic = self._time()
+        held = entry.servable(now, monotonic)
         unwanted = held and held.issued_at == rejected and now - held.issued_at >= MIN_AGE_TO_REPLACE
-        if held and now < entry.renew_at and not unwanted:
+        if held and not unwanted and not entry.is_due(now, monotonic):
             return held
 
         already_minting = entry.flight is not None
@@ -47,7 +48,7 @@ class Cache:
                 await asyncio.wait([flight])
             elif not already_minting and not entry.failures and (unwanted or self._worth_waiting(entry, held, now)):
                 await asyncio.wait([flight], timeout=PATIENCE)
-        if held := entry.servable(self._clock.now()):
+        if held := entry.servable(*self._time()):
             return held
         raise entry.error.again() if entry.error else NotYet("the credential lapsed while it was minted; ask again")
 
@@ -57,8 +58,8 @@ class Cache:
 
     def renew_due(self) -> None:
         self._entries.expire()
-        now, monotonic = self._clock.now(), self._clock.monotonic()
-        for entry in [entry for entry in self.entries() if now >= entry.renew_at or not entry.servable(now)]:
+        now, monotonic = self._time()
+        for entry in [entry for entry in self.entries() if entry.is_due(now, monotonic)]:
             if self.is_kept_fresh(entry, monotonic):
                 self._start_mint(entry)
 
@@ -80,6 +81,22 @@ class Cache:
             for flight in self._flights:
                 flight.cancel()
 
+    def _add(self, entry: Entry, caller: Caller) -> None:
+        try:
+            self._entries.add(entry)
+        except Limited:
+            # The kubelet asks on behalf of any pod's author, whose junk must not use its quota up.
+            failed = (
+                each for each in self.entries() if each.owner == entry.owner and each.error and not each.credential
+            )
+            if not isinstance(caller, HostProcess) or not (junk := next(failed, None)):
+                raise
+            self._entries.discard(junk.key)
+            self._entries.add(entry)
+
+    def _time(self) -> tuple[float, float]:
+        return self._clock.now(), self._clock.monotonic()
+
     @staticmethod
     def _worth_waiting(entry: Entry, held: Credential, now: float) -> bool:
         grant = entry.grant
@@ -99,11 +116,9 @@ class Cache:
         except BrokerError as error:
             self._record_failure(entry, error)
         else:
-            entry.credential, entry.error, entry.failures = credential, None, 0
             source, issued_at = grant.offer.source, credential.issued_at
             due = timing.renewal_time(issued_at, credential.expires_at, random.random(), source.wanted_life)
-            entry.renew_at = min(due, issued_at + source.fresh_for)
-            entry.receivers.clear()
+            entry.hold(credential, min(due, issued_at + source.fresh_for), self._clock)
         finally:
             entry.flight = None
         self._entries.save(entry)
@@ -113,7 +128,9 @@ class Cache:
         entry.error, entry.failures = error.again(), entry.failures + 1
         if isinstance(error, Refused | Denied):
             entry.credential = None
+        # Whatever brought this mint on, such as a step of the clock, the sweep takes over its retries.
+        entry.renew_at = min(entry.renew_at, self._clock.now())
         # Callers who have nothing are failing, so they get to try sooner.
-        cap = 30.0 if entry.servable(self._clock.now()) else 10.0
+        cap = 30.0 if entry.servable(*self._time()) else 10.0
         wait = timing.backoff(entry.failures, random.random(), cap=cap, retry_after=error.retry_after)
         entry.retry_at = self._clock.monotonic() + wait

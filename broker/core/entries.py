@@ -14,7 +14,7 @@ from broker.core.errors import BrokerError
 from broker.core.rates import Quota
 from broker.core.source import Grant, Key
 from broker.core.store import Store
-from broker.core.timing import is_servable
+from broker.core.timing import is_servable, serve_until
 
 MAX_ENTRIES = 20_000
 MAX_ENTRIES_PER_OWNER = 64
@@ -35,13 +35,25 @@ class Entry:
     # These two are on the monotonic clock.
     retry_at: float = 0.0
     used_at: float = 0.0
+    # Wall time less monotonic time, when the credential arrived.
+    wall_lead: float = 0.0
     # Callers whose receipt of the current credential is in the audit log.
     receivers: set[str] = field(default_factory=set)
     watchers: set[asyncio.Event] = field(default_factory=set)
     flight: asyncio.Task[None] | None = None
 
-    def servable(self, now: float) -> Credential | None:
-        return self.credential if self.credential and is_servable(self.credential, now) else None
+    def hold(self, credential: Credential, renew_at: float, clock: Clock) -> None:
+        self.credential, self.renew_at, self.error, self.failures = credential, renew_at, None, 0
+        self.wall_lead = clock.now() - clock.monotonic()
+        self.receivers.clear()
+
+    def servable(self, now: float, monotonic: float) -> Credential | None:
+        """By the wall clock, and by the time that has passed: a step back must not lengthen a token's life."""
+        held = self.credential
+        return held if held and is_servable(held, now) and monotonic + self.wall_lead < serve_until(held) else None
+
+    def is_due(self, now: float, monotonic: float) -> bool:
+        return now >= self.renew_at or monotonic + self.wall_lead >= self.renew_at
 
     def wake_watchers(self) -> None:
         for watcher in self.watchers:
@@ -73,7 +85,7 @@ class Entries(TLRUCache[Key, Entry]):
         # For looking at every entry without that counting as use.
         self.all: dict[Key, Entry] = {}
         for saved in store.load():
-            self._restore(saved, clock.now())
+            self._restore(saved, clock)
 
     def add(self, entry: Entry) -> None:
         self.expire()
@@ -121,9 +133,11 @@ class Entries(TLRUCache[Key, Entry]):
             self._store.remove(key)
             entry.wake_watchers()
 
-    def _restore(self, saved: Saved, now: float) -> None:
+    def _restore(self, saved: Saved, clock: Clock) -> None:
         credential = Credential(Secret(saved.token), saved.expires_at, saved.details, saved.issued_at)
-        if is_servable(credential, now):
-            self.add(Entry(saved.key, saved.owner, credential=credential, renew_at=saved.renew_at))
+        if is_servable(credential, clock.now()):
+            entry = Entry(saved.key, saved.owner)
+            entry.hold(credential, saved.renew_at, clock)
+            self.add(entry)
         else:
             self._store.remove(saved.key)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from cachetools import LRUCache
 from prometheus_client import Counter, Histogram
 
 from broker.core import log, timing
@@ -15,6 +16,7 @@ from broker.core.source import Grant
 
 MINT_TIMEOUT = 20.0
 MAX_MINTS_AT_ONCE = 32
+MAX_PAUSES = 4096
 MAX_TOKEN_LENGTH = 64 * 1024
 MAX_LIFETIME = 366 * 24 * 3600
 
@@ -37,9 +39,9 @@ def count_from_zero(names: Iterable[str]) -> None:
 class Minter:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        # Both are per credential, so that a slow source never delays another.
+        # Per credential, so that a slow source never delays another.
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_MINTS_AT_ONCE))
-        self._paused_until: dict[str, float] = {}
+        self._paused_until: LRUCache[tuple[str, str], float] = LRUCache(MAX_PAUSES)
 
     async def mint(self, grant: Grant) -> Credential:
         name, started = grant.offer.name, self._clock.monotonic()
@@ -76,9 +78,10 @@ class Minter:
             raise UpstreamError(f"{offer.name}: the mint failed unexpectedly; see the daemon's log") from None
 
     async def _unless_throttled(self, grant: Grant) -> Credential:
-        """One `Retry-After` holds for the whole credential, or a new scope would be a way around it."""
+        """One `Retry-After` holds for all orders to that upstream, or a new scope would be a way around it."""
         offer = grant.offer
-        wait = self._paused_until.get(offer.fingerprint, 0.0) - self._clock.monotonic()
+        upstream = offer.fingerprint, offer.source.upstream_of(grant.order)
+        wait = self._paused_until.get(upstream, 0.0) - self._clock.monotonic()
         if wait > 0:
             raise UpstreamError(f"{offer.name}: its upstream asked us to wait {wait:.0f} s more", retry_after=wait)
         try:
@@ -86,7 +89,7 @@ class Minter:
         except BrokerError as error:
             if error.retry_after:
                 wait = min(error.retry_after, timing.MAX_RETRY_AFTER)
-                self._paused_until[offer.fingerprint] = self._clock.monotonic() + wait
+                self._paused_until[upstream] = self._clock.monotonic() + wait
             raise
 
     def _checked(self, name: str, credential: Credential) -> Credential:

@@ -66,6 +66,10 @@ class Source(ABC):
     async def mint(self, order: Order) -> Credential:
         """Raises `Refused` for a definite no, and `UpstreamError` for trouble that may pass."""
 
+    def upstream_of(self, order: Order) -> str:
+        """Tells apart upstreams that callers choose among, so that one's `Retry-After` does not pause the others."""
+        return ""
+
     async def close(self) -> None:  # noqa: B027
         """Releases connections and threads."""
 

@@ -55,12 +55,12 @@ class CredentialStatuses(Collector):
         fresh = [entry for entry in entries if self._cache.is_kept_fresh(entry, monotonic)]
         failed = [entry for entry in entries if entry.error]
         # A token that nobody wants any more is left to run out, and that should alarm no one.
-        relevant = fresh or [entry for entry in entries if entry.error or entry.servable(now)]
+        relevant = fresh or [entry for entry in entries if entry.error or entry.servable(now, monotonic)]
         latest = max(failed, key=lambda entry: entry.retry_at, default=None)
         return Status(
             name,
             kind,
-            held=sum(entry.servable(now) is not None for entry in entries),
+            held=sum(entry.servable(now, monotonic) is not None for entry in entries),
             failing=len(failed),
             expires_at=min((entry.credential.expires_at for entry in relevant if entry.credential), default=None),
             renews_at=min((max(entry.renew_at, now + entry.retry_at - monotonic) for entry in fresh), default=None),

@@ -8,10 +8,13 @@ MAX_RETRY_AFTER = 3600.0
 STEP_BACK_TOLERANCE = 5.0
 
 
+def serve_until(credential: Credential) -> float:
+    return credential.expires_at - min(30.0, max(1.0, credential.lifetime / 10))
+
+
 def is_servable(credential: Credential, now: float) -> bool:
     """Valid by this clock, and not about to expire."""
-    margin = min(30.0, max(1.0, credential.lifetime / 10))
-    return credential.issued_at - STEP_BACK_TOLERANCE <= now < credential.expires_at - margin
+    return credential.issued_at - STEP_BACK_TOLERANCE <= now < serve_until(credential)
 
 
 def renewal_time(issued_at: float, expires_at: float, chance: float, wanted_life: float = 0.0) -> float:

@@ -17,6 +17,7 @@ from broker.core import log
 
 WANTED_DESCRIPTORS = 65536
 BUILD = Gauge("nodecred_build_info", "Always 1.", ["component", "version"])
+TASKS = Gauge("nodecred_tasks", "Tasks on the event loop.")
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 
@@ -60,6 +61,7 @@ def run(component: str, main: Callable[[Jobs], Coroutine[Any, Any, None]]) -> in
     """The exit code."""
 
     async def with_jobs() -> int:
+        TASKS.set_function(lambda: len(asyncio.all_tasks()))
         await main(jobs := Jobs())
         return int(jobs.failed)
 

@@ -97,6 +97,9 @@ class AcrSource(Source):
         params = {"registry": registry, "tenant_id": identity.tenant_id, "client_id": identity.client_id}
         return Order(pod, {key: text for key, text in params.items() if text}, request.proof)
 
+    def upstream_of(self, order: Order) -> str:
+        return f"{order.params.get('tenant_id')} {order.params['registry']}"
+
     async def mint(self, order: Order) -> Credential:
         tenant_id, client_id = order.params.get("tenant_id"), order.params.get("client_id")
         if order.proof:

@@ -108,6 +108,9 @@ class AzureSource(Source):
         params = {"scope": scope, "tenant_id": identity.tenant_id, "client_id": identity.client_id}
         return Order(pod, {key: text for key, text in params.items() if text})
 
+    def upstream_of(self, order: Order) -> str:
+        return order.params.get("tenant_id", "")
+
     async def mint(self, order: Order) -> Credential:
         config, pod = self._config, order.pod
         identity = Identity(order.params.get("tenant_id"), order.params.get("client_id"))

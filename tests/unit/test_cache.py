@@ -107,6 +107,15 @@ async def test_retry_after_holds_for_every_scope_of_the_credential(rig):
     assert await rig.get(scope="0")
 
 
+async def test_one_tenants_throttling_does_not_pause_another(rig):
+    rig.source.upstream_of = lambda order: order.params["tenant"]
+    rig.source.error = UpstreamError("slow down", retry_after=60)
+    with pytest.raises(UpstreamError):
+        await rig.get(tenant="loud")
+    rig.source.error = None
+    assert await rig.get(tenant="quiet")
+
+
 async def test_a_definite_refusal_evicts_from_memory_and_disk(rig):
     await rig.get()
     rig.source.error = Refused("no")
@@ -123,6 +132,16 @@ async def test_a_step_of_the_wall_clock_is_noticed_at_once(rig, step):
     rig.clock.wall += step
     second = await rig.get()
     assert second != first and second.issued_at == rig.clock.now()
+
+
+async def test_a_step_back_does_not_lengthen_a_tokens_life(rig):
+    await rig.get()
+    rig.source.error = UpstreamError("down")
+    rig.clock.advance(1000)
+    rig.clock.wall -= 900
+    rig.clock.advance(2590)
+    with pytest.raises(UpstreamError):
+        await rig.get()
 
 
 @pytest.mark.parametrize("lifetime", [-5, 0.5, 10**12, float("nan")])
@@ -166,6 +185,17 @@ async def test_endless_scopes_meet_a_limit_and_evict_nobody(tmp_path):
     assert await rig.get(caller=pod("neighbour")) is neighbours
     rig.clock.advance(4000)
     assert await rig.get(caller=pod("greedy"), scope="one more")
+
+
+async def test_failures_use_up_a_pods_quota_but_not_that_of_a_host_process_asking_for_others(rig):
+    rig.source.error = Refused("no such registry")
+    for caller in (HostProcess(0, 0), pod("p")):
+        junk = (rig.get(caller=caller, scope=str(number)) for number in range(MAX_ENTRIES_PER_OWNER))
+        await asyncio.gather(*junk, return_exceptions=True)
+    rig.source.error = None
+    assert await rig.get(scope="real")
+    with pytest.raises(Limited):
+        await rig.get(caller=pod("p"), scope="real")
 
 
 async def test_a_full_cache_lets_go_of_the_least_recently_used(tmp_path):

@@ -35,6 +35,9 @@ class CacheMachine(RuleBasedStateMachine):
                 return entry.credential
         return None
 
+    def age(self, credential):
+        return self.rig.clock.monotonic() - self.rig.source.calls[int(credential.token.reveal().rpartition("/")[2]) - 1]
+
     @rule(askers=st.lists(ASKERS, min_size=1, max_size=3), copies=st.integers(1, 3))
     def ask(self, askers, copies):
         rig, now = self.rig, self.rig.clock.now()
@@ -51,7 +54,9 @@ class CacheMachine(RuleBasedStateMachine):
         for (who, scope), before, result in zip(askers, held, self.runner.run(at_once()), strict=True):
             if isinstance(result, Exception):
                 assert isinstance(result, BrokerError)
-                assert not (room and before and before.issued_at <= now < before.expires_at - 30)
+                assert not (
+                    room and before and before.issued_at <= now < before.expires_at - 30 and self.age(before) < 570
+                )
             else:
                 owner, its_scope, number = result.token.reveal().split("/")
                 assert (owner, its_scope) == (who, scope)
