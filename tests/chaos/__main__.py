@@ -1,0 +1,29 @@
+"""Steady callers on every door, under seeded faults. It needs root, for a disk of its own to fill."""
+
+import argparse
+import sys
+
+from tests.lab import guard, seal
+
+
+def main():
+    parser = argparse.ArgumentParser("make chaos ARGS=", description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3])
+    parser.add_argument("--soak", type=float, default=20, metavar="MINUTES", help="with one daemon throughout")
+    parser.add_argument("--mutants", action="store_true", help="instead, break the code, to see each check fail")
+    options = parser.parse_args()
+    seal.enter("kubernetes")
+    if not seal.is_sealed():
+        sys.exit("This needs root: sudo make chaos")
+    guard.clean_environment()
+
+    from tests.chaos import mutants, run
+
+    if options.mutants:
+        sys.exit(not all([mutants.is_caught(each) for each in mutants.ALL]))
+    reports = [run.storm(seed, rounds=2) for seed in options.seeds]
+    reports += [run.soak(0, 60 * options.soak)] if options.soak else []
+    sys.exit(any(report.violations for report in reports))
+
+
+main()

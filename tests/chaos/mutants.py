@@ -1,0 +1,66 @@
+"""For each check, a change to the daemon's code that it must catch."""
+
+import os
+import shutil
+from typing import NamedTuple
+
+from tests.chaos import checks, run
+from tests.lab import seal
+from tests.lab.folders import scratch_folder
+
+
+class Mutant(NamedTuple):
+    check: str
+    file: str
+    old: str
+    new: str
+    fault: str
+    # How many of the check's violations to expect at least.
+    least: int = 1
+
+    def source(self):
+        text = (seal.CHECKOUT / "broker" / self.file).read_text()
+        assert text.count(self.old) == 1, f"{self.file} no longer has the line that the mutant for {self.check} changes"
+        return text.replace(self.old, self.new)
+
+
+_LEAK = """
+            import os, threading
+            self.__dict__.setdefault("kept", []).append((b"x" * 2**18, os.dup(2), asyncio.create_task(asyncio.sleep(1e6))))
+            if len(self.kept) % 20 == 0:
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            connection.setblocking(False)"""
+
+ALL = [
+    Mutant(checks.OWN, "callers/runtime.py", "self._forget(self._sandboxes.pop(sandbox_id))", "return", "reloads"),
+    Mutant(
+        checks.UNEXPIRED,
+        "core/cache.py",
+        "held = entry.servable(now, monotonic)",
+        "held = entry.credential\n        if held and entry.error:\n            return held",
+        "clouds error",
+    ),
+    Mutant(checks.AVAILABLE, "core/cache.py", "isinstance(error, Refused | Denied)", "True", "clouds error"),
+    Mutant(checks.NO_LEAK, "core/minter.py", "details=details", "details=credential.token.reveal()", "reloads"),
+    Mutant(checks.BOUNDED, "core/cache.py", "self._clock.monotonic() + wait", "0", "clouds error"),
+    Mutant(
+        checks.FLAT,
+        "doors/listener.py",
+        "\n            connection.setblocking(False)",
+        _LEAK,
+        "reloads",
+        len(checks.GROWTH),
+    ),
+]
+
+
+def is_caught(mutant):
+    print(f"\nBreaking {mutant.file}, which the check '{mutant.check}' should catch")
+    with scratch_folder() as folder:
+        shutil.copytree(seal.CHECKOUT / "broker", folder / "broker")
+        (folder / "broker" / mutant.file).write_text(mutant.source())
+        env = {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+        result = run.soak(1, 15, seconds=(18, 18), env=env, only=[mutant.fault])
+    caught = len(result.violations[mutant.check]) >= mutant.least
+    print("caught" if caught else "NOT CAUGHT")
+    return caught
