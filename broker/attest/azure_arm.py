@@ -69,7 +69,7 @@ class ResourceManager:
             self._renew_at = 0.0
         if reply.status not in (200, 404):
             raise UpstreamError(
-                f"{reply.service} answered {reply.status}; give the issuer's identity the Reader role on {resource.group}"
+                f"{reply.service} answered {reply.status}; give the issuer the Reader role on {resource.group}"
             )
         vm = reply.json(_Vm) if reply.status == 200 else None
         if not vm or vm.properties.vm_id.lower() != signed_vm_id.lower():

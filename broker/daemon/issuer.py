@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import tempfile
+from collections.abc import Hashable
 from pathlib import Path
 
 from prometheus_client import Gauge
@@ -14,9 +15,10 @@ from broker.core import log
 from broker.core.clock import Clock
 from broker.core.errors import BrokerError, SetupError
 from broker.daemon.issuer_port import IssuerPort
-from broker.daemon.process import Jobs
+from broker.daemon.process import Job, Jobs
 from broker.daemon.sockets import Sockets, bound_address
 from broker.daemon.systemd import Notifier
+from broker.doors.grpc_relay import Relay
 from broker.doors.listener import Listener
 from broker.doors.monitoring import Monitoring
 from broker.issuer.admission import Admission
@@ -44,8 +46,10 @@ class IssuerDaemon:
         self._tokens = Tokens(self._cluster, config.issuer.token_lifetime, Clock())
         admission = Admission(config.attestors, self._cluster)
         self._private = _private_folder()
-        self._port = IssuerPort(config.issuer, Path(self._private.name))
-        self._join = Join(admission, self._tokens, self._port.address_of, config.issuer.max_streams_per_address)
+        relay = Relay[AnonymousPeer](Path(self._private.name))
+        most = config.issuer.max_streams_per_address
+        self._join = Join(admission, self._tokens, lambda peer: relay.peer(peer).origin, most)
+        self._port = IssuerPort(config.issuer, relay, self._join)
         self._retiring: set[asyncio.Task[None]] = set()
         RELOAD_OK.set(1)
 
@@ -55,8 +59,9 @@ class IssuerDaemon:
         metrics = sockets.get(("issuer.metrics", self._settings.metrics))
         approver, rbac = Approver(self._cluster), RbacWatch(self._cluster, GROUP)
         monitoring = Monitoring(lambda: rbac.problem or approver.watch.problem)
-        await self._port.start(self._join)
-        background = {
+        await self._port.start()
+        jobs: dict[Hashable, Job] = {
+            "port": lambda: self._port.accept(listening),
             "approver": approver.run,
             "cleaner": self._tokens.keep_clean,
             "rbac": rbac.run,
@@ -64,7 +69,7 @@ class IssuerDaemon:
             "metrics": Listener(metrics, AnonymousPeer, monitoring).run,
             "watchdog": notifier.feed_watchdog,
         }
-        self._jobs.become({**background, "port": lambda: self._port.accept(listening)})
+        self._jobs.become(jobs)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
         log.info("serving", version=__version__, listen=bound_address(listening), metrics=bound_address(metrics))
         notifier.ready("serving")
@@ -82,7 +87,7 @@ class IssuerDaemon:
         """Each join rereads too. This is so that the operator hears of a broken edit before a node needs the file."""
         while True:
             await asyncio.sleep(REREAD_INTERVAL)
-            self._port.certificate.get()
+            await self._port.follow_certificate()
             self._join.admission.reread()
 
     def _reload(self) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import grpc
@@ -277,6 +278,22 @@ def test_a_new_certificate_is_served_once_its_key_is_there_too(cluster, issuer):
     issuer.certificate.key_file.write_bytes(new.key_file.read_bytes())
     assert served_certificate(issuer) == new.cert_file.read_text()
     assert admit(issuer)
+
+
+def test_a_crowd_of_handshakes_and_a_join_all_outlast_a_change_of_certificate(cluster, issuer):
+    address, context, name = split_address(issuer.address), cluster.ca.client_context(), unique("node")
+    context.set_alpn_protocols(["h2"])
+
+    def crowd(number):
+        if number % 20 == 0:
+            issuer.certificate.cert_file.touch()
+        with ExitStack() as stack:
+            clients = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(8)]
+            context.wrap_socket(clients[-1], server_hostname=address[0]).close()
+
+    with stream_to(issuer) as stream, ThreadPoolExecutor(4) as pool:
+        list(pool.map(crowd, range(60)))
+        assert stream.finish(issuer.enroll(name), name)
 
 
 def test_sighup_applies_new_attestors_whole_or_not_at_all(issuer, folder):

@@ -1,13 +1,17 @@
 """The shipped manifests, unit and firewall rules."""
 
+import os
 import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 from broker.config.load import load_issuer
 from tests.lab import csrs, pki, seal
 from tests.lab.cluster import unique
 from tests.lab.joins import join
-from tests.lab.processes import free_port, run, wait_for
+from tests.lab.processes import Process, free_port, run, wait_for
 from tests.lab.product import DEPLOY, host_key, install_rbac, nodecred, public_key
 from tests.lab.systemd import Systemd
 from tests.lab.tools import needs_root, system_tool
@@ -86,6 +90,36 @@ def test_the_unit_is_hardened_serves_reloads_and_feeds_its_watchdog(cluster, fol
         assert machine.show(UNIT, "Result") == "success"
 
 
-def test_nftables_accepts_the_firewall_rules():
+def test_the_firewall_keeps_all_but_root_on_the_host_from_the_metadata_service(folder):
     needs_root()
-    run([system_tool("nft", "nftables"), "--check", "--file", DEPLOY / "metadata-firewall.nft"])
+    nft, shipped = system_tool("nft", "nftables"), DEPLOY / "metadata-firewall.nft"
+    run([nft, "--check", "--file", shipped])
+    # A lab address plays the metadata service, in a network of its own as a pod is.
+    service, port = "10.244.251.2", free_port()
+    rules = shipped.read_text().replace("169.254.169.254", service)
+
+    with ExitStack() as stack:
+
+        def network(name, prefix, *argv):
+            process = stack.enter_context(Process(["unshare", "--net", *argv], folder / f"{name}.log"))
+            wait_for(lambda: os.readlink(f"/proc/{process.pid}/ns/net") != os.readlink("/proc/self/ns/net"), name)
+            inside = ["nsenter", f"--target={process.pid}", "--net"]
+            run(["ip", "link", "add", name, "up", "type", "veth", "peer", "eth0", "netns", process.pid])
+            stack.callback(run, ["ip", "link", "delete", name])
+            run(["ip", "address", "add", f"{prefix}.1/30", "dev", name])
+            Path(f"/proc/sys/net/ipv4/conf/{name}/forwarding").write_text("1")
+            steps = f"link set eth0 up\naddress add {prefix}.2/30 dev eth0\nroute add default via {prefix}.1\n"
+            run([*inside, "ip", "-batch", "-"], input=steps)
+            return inside
+
+        def reaches(*prefix):
+            return not run([*prefix, "bash", "-c", f"echo >/dev/tcp/{service}/{port}"], check=False).returncode
+
+        serve = f"import socket, time; server = socket.create_server(('', {port})); time.sleep(600)"
+        network("fw-service", "10.244.251", sys.executable, "-c", serve)
+        callers = [], ["setpriv", "--reuid=1000"], network("fw-pod", "10.244.250", "sleep", "600")
+        wait_for(lambda: all(reaches(*each) for each in callers), "the service to be open to all")
+        for _ in range(2):
+            run([nft, "--file", "-"], input=rules)
+        stack.callback(run, [nft, "delete", "table", "inet", "nodecred_metadata"])
+        assert [reaches(*each) for each in callers] == [True, False, False]
