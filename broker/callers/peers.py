@@ -3,6 +3,8 @@
 import socket
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from broker.callers import process
 from broker.callers.cgroups import Container
 from broker.callers.pods import Pods
@@ -39,7 +41,7 @@ class UnixPeer:
         if not pods.watched:
             return Stranger("in a container, and this daemon watches no pods", self.origin)
         index, key = (pods.by_uid, place.pod_uid) if place.pod_uid else (pods.by_container, place.id)
-        return await pods.wait_for(lambda: index.get(key), "the calling pod")
+        return replace(await pods.wait_for(lambda: index.get(key), "the calling pod"), calling_container=place.id)
 
 
 class AddressPeer:

@@ -73,7 +73,7 @@ class _Spec(Fields):
     volumes: list[_Volume] = []
 
 
-class _ContainerStatus(Fields):
+class _ContainerStatus(_Named):
     container_id: str = msgspec.field(default="", name="containerID")
 
 
@@ -99,7 +99,7 @@ class PodObject(Object):
             labels=metadata.labels,
             annotations=kept_annotations(metadata),
             images=tuple(container.image for container in containers),
-            container_ids=tuple(each.container_id.rpartition("/")[2] for each in statuses if each.container_id),
+            containers={each.container_id.rpartition("/")[2]: each.name for each in statuses if each.container_id},
             host_network=spec.host_network,
             volume_secrets=tuple(name for volume in spec.volumes for name in volume.secrets()),
             exposed_secrets=tuple(sorted({name for each in containers for name in _exposed(each, spec.volumes)})),

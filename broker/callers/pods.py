@@ -103,13 +103,13 @@ class Pods:
 
     def _index(self, pod: Pod) -> None:
         self.by_uid[pod.uid] = self.by_name[pod.namespace, pod.name] = pod
-        self.by_container.update(dict.fromkeys(pod.container_ids, pod))
+        self.by_container.update(dict.fromkeys(pod.containers, pod))
 
     def _unindex(self, uid: str) -> None:
         if pod := self.by_uid.pop(uid, None):
             if self.by_name.get((pod.namespace, pod.name)) is pod:
                 del self.by_name[pod.namespace, pod.name]
-            for container_id in pod.container_ids:
+            for container_id in pod.containers:
                 self.by_container.pop(container_id, None)
 
     def _remove(self, uid: str) -> None:

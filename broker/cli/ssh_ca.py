@@ -33,8 +33,8 @@ def ssh_ca(
       nodecred ssh-ca vm-admin --rotate finish     drops the previous key; give the output to every guest
     """
     from broker.config.load import load_node
-    from broker.sources.ssh_authority import Authority
     from broker.sources.ssh_certificate import SshCertificate
+    from broker.sources.ssh_parts.authority import Authority
 
     loaded = load_node(config)
     credential = loaded.credentials.get(NAME.check(name, "a credential's name"))

@@ -17,13 +17,16 @@ class Pod(msgspec.Struct, frozen=True, gc=False):
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
     images: tuple[str, ...] = ()
-    container_ids: tuple[str, ...] = ()
+    # Their names, by ID, once the kubelet has reported them.
+    containers: Mapping[str, str] = {}
     host_network: bool = False
     # Secrets that it lists as volumes, and those that any container can see, by mount or environment.
     volume_secrets: tuple[str, ...] = ()
     exposed_secrets: tuple[str, ...] = ()
     # Those of its service account, once a source has needed them.
     account_annotations: Mapping[str, str] | None = None
+    # The ID of the container that is asking. Only the Unix sockets can tell.
+    calling_container: str | None = None
 
     @property
     def label(self) -> str:

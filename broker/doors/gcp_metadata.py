@@ -85,9 +85,11 @@ class GcpMetadata:
         return (await self._facts(_request(peer), fact)).get(fact) if fact else None
 
     async def _facts(self, request: Request, wanted: str) -> Mapping[str, str]:
-        """With no mint, unless the login is the instance's own: that alone leaves an order with no email."""
+        """With no mint, unless the config leaves the answer to the instance."""
         params = (await self._service.authorize(request)).order.params
-        return params if wanted in params or "email" in params else (await self._service.get(request)).details
+        return (
+            params if wanted in params or params["auth"] != "instance" else (await self._service.get(request)).details
+        )
 
 
 def _request(peer: Peer, account: str = "default", **params: str) -> Request:

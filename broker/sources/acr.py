@@ -13,10 +13,10 @@ from broker.core.errors import BadRequest, Denied, Refused
 from broker.core.formats import HttpsUrl
 from broker.core.settings import Invalid, Right, Upstream
 from broker.core.source import Order, Request, Source
-from broker.sources import pulls
 from broker.sources.azure import Azure, AzureSource
-from broker.sources.azure_identities import Identity, annotated
 from broker.sources.base import Context
+from broker.sources.cloud_parts import pulls
+from broker.sources.cloud_parts.azure_identities import Identity, annotated
 
 USERNAME = "00000000-0000-0000-0000-000000000000"
 RESOURCE = "https://containerregistry.azure.net"

@@ -10,8 +10,8 @@ from broker.core.credential import Credential
 from broker.core.errors import Denied
 from broker.core.settings import Invalid, Right, Upstream
 from broker.core.source import Order, Request, Source
-from broker.sources import pulls
 from broker.sources.base import Context
+from broker.sources.cloud_parts import pulls
 from broker.sources.gcp import Gcp
 
 USERNAME = "_token"
@@ -58,7 +58,7 @@ class ArtifactRegistrySource(Source):
     wanted_life = 600.0
 
     def __init__(self, config: ArtifactRegistry, context: Context) -> None:
-        from broker.sources.gcp_source import GcpSource
+        from broker.sources.cloud_parts.gcp_source import GcpSource
 
         self._config, self._name = config, context.name
         self._proofs = pulls.Proofs(context, config.audience or config.provider or "")
@@ -97,7 +97,7 @@ class ArtifactRegistrySource(Source):
 
     def _account_of(self, pod: Pod, annotations: Mapping[str, str]) -> str | None:
         """With none, the pod pulls as its own federated principal."""
-        from broker.sources.gcp_source import annotated
+        from broker.sources.cloud_parts.gcp_source import annotated
 
         config = self._config
         # Where the node has a login, `impersonate` is the node's.

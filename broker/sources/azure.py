@@ -16,14 +16,22 @@ from broker.cloud.azure_login import (
     as_scope,
 )
 from broker.core.caller import Caller, Pod
-from broker.core.credential import Credential, Secret
+from broker.core.credential import Credential
 from broker.core.errors import Denied
 from broker.core.formats import HttpsUrl, Name, Url, Word
 from broker.core.settings import InputFile, Invalid, Right, Upstream
 from broker.core.source import Order, Request, Source
-from broker.sources import federation
-from broker.sources.azure_identities import CLIENT_ANNOTATION, SELECTORS, Assignment, Identity, annotated, named
 from broker.sources.base import Context, SourceConfig
+from broker.sources.cloud_parts import federation
+from broker.sources.cloud_parts.azure_identities import (
+    CLIENT_ANNOTATION,
+    SELECTORS,
+    Assignment,
+    Identity,
+    annotated,
+    named,
+    refuse_skipped_container,
+)
 
 
 class Azure(SourceConfig, kw_only=True):
@@ -102,6 +110,8 @@ class AzureSource(Source):
 
     async def order(self, request: Request, caller: Caller) -> Order:
         federation.check_params(request, ("scope", "resource", *SELECTORS))
+        if isinstance(caller, Pod):
+            refuse_skipped_container(caller)
         scope = self._scope(request.params.get("scope") or request.params.get("resource"))
         pod = federation.calling_pod(caller, self._context) if self._config.pod_is_proof() else None
         identity = await self._identity(caller, request.params)
@@ -114,20 +124,16 @@ class AzureSource(Source):
     async def mint(self, order: Order) -> Credential:
         config, pod = self._config, order.pod
         identity = Identity(order.params.get("tenant_id"), order.params.get("client_id"))
-        if pod and not order.proof and not config.assigned(pod):
+        if pod and not config.assigned(pod):
             await federation.confirm_annotations(
                 self._context, pod, lambda annotations: identity in annotated(pod, annotations, config.tenant_id)
             )
-        return await self.token(identity, order.params["scope"], pod, order.proof)
+        return await self.token(identity, order.params["scope"], pod)
 
-    async def token(self, identity: Identity, scope: str, pod: Pod | None, proof: Secret | None = None) -> Credential:
-        """A `proof` takes the place of the token that workload identity would fetch."""
-        config = self._config
-        if config.subject_from and not proof:
-            proof = (await self._context.chained(config.subject_from)).token
-        elif config.pod_is_proof() and not proof:
-            assert pod
-            proof = await federation.pod_token(self._context, pod, config.audience)
+    async def token(self, identity: Identity, scope: str, pod: Pod | None) -> Credential:
+        config, proof = self._config, None
+        if config.auth == "workload":
+            proof = await federation.subject_token(self._context, config.subject_from, pod, config.audience)
         return await self._tokens.get(
             scope, tenant_id=identity.tenant_id, client_id=identity.client_id, assertion=proof
         )

@@ -76,7 +76,7 @@ class Gcp(SourceConfig, kw_only=True):
         return self.metadata_url or f"http://{os.environ.get('GCE_METADATA_HOST', 'metadata.google.internal')}"
 
     def build(self, context: Context) -> Source:
-        from broker.sources.gcp_source import GcpSource
+        from broker.sources.cloud_parts.gcp_source import GcpSource
 
         return GcpSource(self, context)
 

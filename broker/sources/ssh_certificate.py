@@ -19,8 +19,8 @@ from broker.core.settings import Between, Duration, InputFile, Invalid
 from broker.core.source import Order, Request, Source
 from broker.core.ssh_logins import PRIVATE_KEY
 from broker.sources.base import Context
-from broker.sources.ssh_authority import new_key_text
-from broker.sources.ssh_login import LoginConfig, LoginSource
+from broker.sources.ssh_parts.authority import new_key_text
+from broker.sources.ssh_parts.login import LoginConfig, LoginSource
 
 _NETWORK = Format(r"[0-9A-Fa-f:.]{2,45}(?:/[0-9]{1,3})?", 'an address or a network, such as "192.168.64.0/24"')
 

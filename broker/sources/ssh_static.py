@@ -11,9 +11,9 @@ from broker.core.settings import InputFile, Invalid
 from broker.core.source import Order, Request, Source
 from broker.core.ssh_logins import PASSWORD, PRIVATE_KEY
 from broker.sources.base import Context
-from broker.sources.ssh_login import LoginConfig, LoginSource
-from broker.sources.ssh_passwords import parse_password
-from broker.sources.ssh_pod_secret import PodSecretSource
+from broker.sources.ssh_parts.login import LoginConfig, LoginSource
+from broker.sources.ssh_parts.passwords import parse_password
+from broker.sources.ssh_parts.pod_secret import PodSecretSource
 
 # The login itself never expires. This is how long a caller may keep it before asking again.
 LIFETIME = 600

@@ -167,6 +167,15 @@ def test_a_host_network_pod_is_refused_on_the_port_and_known_on_the_socket(lab):
     assert lab.entra.verify(token, ARM)["appid"] == lab.client_id
 
 
+def test_skip_containers_holds_on_the_sockets_from_a_containers_first_instant(lab):
+    ask = f"NODECRED_DIR={lab.daemon.run_dir} nodecred get azure 2>&1; true"
+    options = {"labels": USE, "python": True, "host_paths": [lab.daemon.run_dir], "init_command": ask, "command": ask}
+    skip = {"azure.workload.identity/skip-containers": "proxy; init"}
+    pod = lab.node.run_pod("skipping", namespace=lab.apps, service_account="app", annotations=skip, **options)
+    assert lab.entra.verify(lab.node.logs(lab.node.wait_finished(pod)).strip(), ARM)["appid"] == lab.client_id
+    assert f"container init of pod {pod} gets no Azure identity" in lab.node.logs(pod, "init")
+
+
 def test_a_service_account_token_is_bound_to_the_calling_pod(lab):
     token = lab.node.exec(lab.neighbour, f"NODECRED_DIR={lab.daemon.run_dir} nodecred get vault").stdout.strip()
     review = {"spec": {"token": token, "audiences": ["vault"]}}

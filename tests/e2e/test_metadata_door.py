@@ -10,7 +10,7 @@ import pytest
 from broker.callers.accounts import REREAD_AFTER
 from broker.core.entries import MAX_ENTRIES_PER_OWNER
 from broker.core.service import POD_REQUESTS_AT_ONCE
-from broker.sources.gcp_source import MAX_SCOPES
+from broker.sources.cloud_parts.gcp_source import MAX_SCOPES
 from tests.lab.clouds.federated import CLIENT_ID, GKE_ACCOUNT, TENANT_ID, USE, Clouds
 from tests.lab.clouds.gce import GceMetadata
 from tests.lab.clouds.google import CLOUD_PLATFORM, PROVIDER, USERINFO_EMAIL, principal
@@ -217,6 +217,7 @@ def test_where_the_node_holds_the_login_only_the_config_assigns(lab):
     assert client_of(lab, mapped.azure_token(msi_res_id="/ids/second")) == lab.second
     assert mapped.azure_token(client_id=lab.other)[0] == 400
     assert grant_of(lab, mapped.google()).principal == lab.held_email
+    assert mapped.google("project/project-id") == (200, lab.gce.instance.project_id)
     assert (settled(unmapped.azure_token)[0], unmapped.google()[0]) == (400, 403)
 
     twin, before = lab.node.start_pod(lab.held, "mapped"), upstream_calls(lab)

@@ -17,10 +17,10 @@ from broker.core.caller import HostProcess, Pod, Stranger
 from broker.core.errors import Denied, SetupError
 from broker.core.ssh_logins import USER, USER_ANNOTATION, annotation
 from broker.doors.pod_login import MAX_PROMPT_BYTES, is_password_prompt
-from broker.sources.ssh_authority import Authority, new_key_text
-from broker.sources.ssh_login import LoginRule
-from broker.sources.ssh_passwords import MAX_PASSWORD_BYTES
-from broker.sources.ssh_pod_secret import parse_login
+from broker.sources.ssh_parts.authority import Authority, new_key_text
+from broker.sources.ssh_parts.login import LoginRule
+from broker.sources.ssh_parts.passwords import MAX_PASSWORD_BYTES
+from broker.sources.ssh_parts.pod_secret import parse_login
 from tests.lab.product import write_toml
 
 KEYS = [

@@ -1,4 +1,4 @@
-"""What the cloud sources share when a pod's own token is the proof."""
+"""What the cloud sources share when a Kubernetes token is the proof."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -29,7 +29,11 @@ def calling_pod(caller: Caller, context: Context) -> Pod:
     return caller
 
 
-async def pod_token(context: Context, pod: Pod, audience: str) -> Secret:
+async def subject_token(context: Context, subject_from: str | None, pod: Pod | None, audience: str) -> Secret:
+    """What the cloud takes as proof: the chained credential's token if there is one, or else the pod's own."""
+    if subject_from:
+        return (await context.chained(subject_from)).token
+    assert pod
     cluster = context.clusters["local"]
     return (await request_token(cluster, pod.namespace, pod.service_account, PROOF_LIFETIME, [audience], pod)).token
 

@@ -14,8 +14,8 @@ from broker.core.source import Order, Request
 from broker.core.ssh_logins import PASSWORD, PRIVATE_KEY, SECRET_ANNOTATION, USER, annotation
 from broker.kube.cluster import ApiError
 from broker.sources.base import Context
-from broker.sources.ssh_login import LoginConfig, LoginSource
-from broker.sources.ssh_passwords import parse_password
+from broker.sources.ssh_parts.login import LoginConfig, LoginSource
+from broker.sources.ssh_parts.passwords import parse_password
 
 # How long a login outlasts an outage of the API server.
 LIFETIME = 3600

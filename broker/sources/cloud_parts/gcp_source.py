@@ -12,8 +12,8 @@ from broker.core.credential import Credential, Secret
 from broker.core.errors import BadRequest, Denied
 from broker.core.formats import WORD
 from broker.core.source import Order, Request, Source
-from broker.sources import federation
 from broker.sources.base import Context
+from broker.sources.cloud_parts import federation
 from broker.sources.gcp import EMAIL, SCOPE, Gcp
 
 ANNOTATION = "iam.gke.io/gcp-service-account"
@@ -45,6 +45,7 @@ class GcpSource(Source):
         self._instance = Instance(config.metadata(), config.ca_file)
         number, self._pool = config.pool()
         facts = {
+            "auth": config.auth,
             "project_id": config.project_id,
             "project_number": str(config.project_number or number),
             "universe_domain": config.universe_domain,
@@ -70,13 +71,13 @@ class GcpSource(Source):
     async def mint(self, order: Order) -> Credential:
         config, pod, params = self._config, order.pod, order.params
         target = params.get("impersonate")
-        if pod and not order.proof and config.annotations and not config.assigned(pod):
+        if pod and config.annotations and not config.assigned(pod):
             await federation.confirm_annotations(self._context, pod, lambda found: annotated(pod, found) == target)
         if audience := params.get("audience"):
             credential = await self._id_token(order, audience)
         else:
             account = params.get("email", "default")
-            credential = await self.token(target, params["scope"].split(), pod, order.proof, account)
+            credential = await self.token(target, params["scope"].split(), pod, instance_account=account)
         if config.auth == "instance" and not self._instance_facts:
             self._instance_facts = {key: await self._instance.fact(path) for key, path in _INSTANCE_FACTS.items()}
         return replace(credential, details={**self._instance_facts, **params})
@@ -102,7 +103,7 @@ class GcpSource(Source):
     async def _id_token(self, order: Order, audience: str) -> Credential:
         if not (target := order.params.get("impersonate")):
             return await self._instance.id_token(order.params.get("email", "default"), audience)
-        login, who = await self._log_in([CLOUD_PLATFORM], order.pod, order.proof)
+        login, who = await self._log_in([CLOUD_PLATFORM], order.pod, None)
         return await self._google.id_token(login.token, who, target, audience)
 
     async def _log_in(
@@ -113,11 +114,8 @@ class GcpSource(Source):
         if not config.provider:
             assert not proof, "the instance's identity must never stand in for a pod's own proof"
             return await self._instance.access_token(instance_account, scopes), "this node's service account"
-        if config.subject_from and not proof:
-            proof = (await self._context.chained(config.subject_from)).token
-        elif not proof:
-            assert pod
-            proof = await federation.pod_token(self._context, pod, config.audience or config.provider)
+        audience = config.audience or config.provider
+        proof = proof or await federation.subject_token(self._context, config.subject_from, pod, audience)
         who = f"principal:{config.provider.partition('/providers/')[0]}/subject/{unverified_claims(proof).sub}"
         return await self._google.exchange(config.provider, proof, scopes), who
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from broker.cloud.azure_login import CLIENT_ID, TENANT_ID, ClientId, TenantId
 from broker.core.caller import Pod
-from broker.core.errors import Denied
+from broker.core.errors import Denied, NotYet
 from broker.core.formats import Word
 from broker.core.policy import PodRule
 
 USE_LABEL = "azure.workload.identity/use"
 CLIENT_ANNOTATION = "azure.workload.identity/client-id"
 TENANT_ANNOTATION = "azure.workload.identity/tenant-id"
+SKIP_ANNOTATION = "azure.workload.identity/skip-containers"
 SELECTORS = ("client_id", "object_id", "resource_id")
 
 
@@ -45,6 +46,18 @@ def annotated(pod: Pod, annotations: Mapping[str, str], default_tenant: str | No
             account = f"service account {pod.namespace}/{pod.service_account}"
             raise Denied(f"annotation {key} of {account} must be {shape.description}")
     return [Identity(tenant_id, client_id)]
+
+
+def refuse_skipped_container(pod: Pod) -> None:
+    skipped = {name.strip() for name in pod.annotations.get(SKIP_ANNOTATION, "").split(";")} - {""}
+    if not skipped or pod.calling_container is None:
+        return
+    if (name := pod.containers.get(pod.calling_container)) is None:
+        raise NotYet(
+            f"{pod.label} has {SKIP_ANNOTATION}, and the calling container is not in its status yet; ask again"
+        )
+    if name in skipped:
+        raise Denied(f"container {name} of {pod.label} gets no Azure identity, since {SKIP_ANNOTATION} lists it")
 
 
 def named(identities: Iterable[Identity], params: Mapping[str, str]) -> Identity | None:

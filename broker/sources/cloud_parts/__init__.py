@@ -1,0 +1,1 @@
+"""Parts of the kinds `azure`, `gcp`, `acr` and `artifact-registry`."""

@@ -1,0 +1,1 @@
+"""Parts of the kinds `ssh-certificate` and `ssh-static`."""
