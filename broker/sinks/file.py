@@ -5,6 +5,7 @@ import grp
 import os
 import pwd
 import random
+import re
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Annotated
@@ -133,6 +134,8 @@ class FileSink:
         owner = ids if config.owner or config.group else None
         try:
             with open_folder(path.parent, reader_uid=ids[0]) as folder:
+                if path not in self._on_disk:
+                    _remove_drafts(path.name, folder)
                 write_atomically(Path(path.name), content.reveal().encode(), mode=mode, owner=owner, folder_fd=folder)
                 return _stamp(os.lstat(path.name, dir_fd=folder))
         except OSError as error:
@@ -140,6 +143,18 @@ class FileSink:
                 f"cannot write {path}: {error.strerror}; check the free space, and that the daemon may write "
                 "there (ReadWritePaths in its unit) and set the owner"
             ) from None
+
+
+def _remove_drafts(name: str, folder: int) -> None:
+    """A daemon that was killed inside `write_atomically` has left one, with a token in it."""
+    draft = re.compile(rf"\.{re.escape(name[:100])}\.[0-9a-f]{{16}}")
+    with suppress(OSError):
+        listable = os.open(".", os.O_RDONLY, dir_fd=folder)
+        try:
+            for each in filter(draft.fullmatch, os.listdir(listable)):
+                os.unlink(each, dir_fd=folder)
+        finally:
+            os.close(listable)
 
 
 def _stamp(status: os.stat_result) -> _Stamp:

@@ -3,7 +3,9 @@
 import os
 import pwd
 import shutil
+import signal
 import stat
+import sys
 from contextlib import suppress
 
 import jwt
@@ -123,6 +125,25 @@ def test_a_full_disk_leaves_the_last_good_file_and_raises_a_metric(folder):
             wait_failing(daemon, path, 0)
     finally:
         run(["umount", disk])
+
+
+KILLED_WRITER = """
+import os, pathlib, signal, sys
+from broker.core.files import write_atomically
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+write_atomically(pathlib.Path(sys.argv[1]), b"old token")
+"""
+
+
+def test_the_draft_that_a_kill_left_is_removed_and_nothing_else(folder):
+    path, swap_file = folder / "out/token", folder / "out/.token.swp"
+    path.parent.mkdir()
+    assert run([sys.executable, "-c", KILLED_WRITER, path], check=False).returncode == -signal.SIGKILL
+    assert [each.read_text() for each in path.parent.iterdir()] == ["old token"]
+    swap_file.touch()
+    with daemon_for(folder, {"path": path}, lifetime="1h") as daemon:
+        new_token(daemon, path)
+        assert set(path.parent.iterdir()) == {path, swap_file}
 
 
 def test_one_files_trouble_is_named_and_stops_no_other(folder):
