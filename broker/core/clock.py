@@ -1,7 +1,7 @@
 """Time as an argument, so that a day of renewals tests in milliseconds."""
 
 import time
-from datetime import UTC, datetime
+from functools import lru_cache
 
 
 class Clock:
@@ -14,5 +14,7 @@ class Clock:
         return time.monotonic()
 
 
+# Every cache hit prints an expiry.
+@lru_cache(maxsize=256)
 def rfc3339(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))

@@ -54,7 +54,10 @@ groups:
           summary: "The daemon on {{ $labels.instance }} does not answer"
           runbook_url: docs/troubleshooting.md#nodecreddaemondown
       - alert: NodecredChangeTurnedDown
-        expr: nodecred_config_last_reload_successful == 0 or nodecred_file_broken == 1
+        expr: |
+          nodecred_config_last_reload_successful == 0
+          or nodecred_issuer_config_last_reload_successful == 0
+          or nodecred_file_broken == 1
         for: 5m
         labels: {severity: warning}
         annotations:

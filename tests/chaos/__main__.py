@@ -20,7 +20,7 @@ def main():
     from tests.chaos import mutants, run
 
     if options.mutants:
-        sys.exit(not all([mutants.is_caught(each) for each in mutants.ALL]))
+        sys.exit(sum(not mutants.is_caught(each) for each in mutants.ALL))
     reports = [run.storm(seed, rounds=2) for seed in options.seeds]
     reports += [run.soak(0, 60 * options.soak)] if options.soak else []
     sys.exit(any(report.violations for report in reports))

@@ -26,7 +26,8 @@ class Mutant(NamedTuple):
 
 _LEAK = """
             import os, threading
-            self.__dict__.setdefault("kept", []).append((b"x" * 2**18, os.dup(2), asyncio.create_task(asyncio.sleep(1e6))))
+            self.kept = getattr(self, "kept", [])
+            self.kept.append((b"x" * 2**18, os.dup(2), asyncio.create_task(asyncio.sleep(1e6))))
             if len(self.kept) % 20 == 0:
                 threading.Thread(target=threading.Event().wait, daemon=True).start()
             connection.setblocking(False)"""

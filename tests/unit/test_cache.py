@@ -107,6 +107,15 @@ async def test_retry_after_holds_for_every_scope_of_the_credential(rig):
     assert await rig.get(scope="0")
 
 
+async def test_retry_after_is_obeyed_for_an_hour_at_most(rig):
+    rig.source.error = UpstreamError("slow down", retry_after=10**9)
+    with pytest.raises(UpstreamError):
+        await rig.get()
+    rig.source.error = None
+    rig.clock.advance(3601)
+    assert await rig.get()
+
+
 async def test_one_tenants_throttling_does_not_pause_another(rig):
     rig.source.upstream_of = lambda order: order.params["tenant"]
     rig.source.error = UpstreamError("slow down", retry_after=60)

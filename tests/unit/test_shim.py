@@ -89,6 +89,11 @@ def test_bad_input_gets_a_clear_error(folder, args, env, message):
     assert (done.returncode, done.stdout) == (1, "") and message in done.stderr
 
 
+def test_oversize_input_is_refused_before_any_call():
+    with pytest.raises(shim.Failure, match="over the limit of 256 KiB"):
+        shim.post("image", ["a"], bytes(shim.MAX_INPUT_BYTES + 1))
+
+
 def test_the_shims_import_the_standard_library_only():
     shims = "from nodecred_plugins import askpass, exec_credential, image_credential"
     code = f"import sys; before = set(sys.modules); {shims}; print(*set(sys.modules) - before)"

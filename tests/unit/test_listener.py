@@ -1,0 +1,93 @@
+"""Limits that are too large or too long to pass at their real values, so each test lowers its own."""
+
+import asyncio
+import contextlib
+import socket
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from aiohttp import web
+
+from broker.doors import grpc as grpc_door
+from broker.doors import http_server, listener
+from broker.doors.grpc_relay import Relay
+from broker.proto import broker_pb2, broker_pb2_grpc
+from tests.lab.rig import ROOT, FakePeer, Rig
+
+
+class Hello(http_server.HttpDoor):
+    name = "hello"
+
+    async def handle(self, request, peer):
+        return web.Response(text="hello")
+
+
+@contextlib.asynccontextmanager
+async def listening(path, door, meet):
+    with socket.create_server(str(path), family=socket.AF_UNIX) as server:
+        server.setblocking(False)
+        running = asyncio.create_task(listener.Listener(server, meet, door).run())
+        yield
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def greet(path):
+    reader, writer = await asyncio.open_unix_connection(path)
+    writer.write(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+    return await reader.read(1000), reader, writer
+
+
+async def test_pods_together_cannot_take_the_hosts_connections(folder, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 3)
+    peers = iter([SimpleNamespace(origin=str(number), on_host=number == 4) for number in range(5)])
+    async with listening(folder / "s", Hello(), lambda connection: next(peers)):
+        replies = [await greet(folder / "s") for _ in range(5)]
+    assert [reply[9:12] for reply, *_ in replies] == [b"200", b"200", b"200", b"429", b"200"]
+    assert b"the limit is 3 at once" in replies[3][0]
+
+
+async def test_a_kept_alive_connection_that_goes_quiet_is_closed(folder, monkeypatch):
+    monkeypatch.setattr(http_server, "IDLE_TIMEOUT", 0.2)
+    async with listening(folder / "s", Hello(), lambda connection: SimpleNamespace(origin="", on_host=True)):
+        reply, reader, _writer = await greet(folder / "s")
+        assert reply.endswith(b"hello") and await asyncio.wait_for(reader.read(), 30) == b""
+
+
+@pytest.fixture
+def serving_grpc(folder):
+    @contextlib.asynccontextmanager
+    async def serve():
+        rig, relay, peer = Rig(folder), Relay(folder), FakePeer(ROOT)
+        peer.origin, peer.on_host = "", True
+        server = grpc_door.GrpcServer(rig.service, relay, {})
+        await server.start()
+        async with (
+            listening(folder / "s", relay, lambda _: peer),
+            grpc.aio.insecure_channel(f"unix:{folder}/s") as channel,
+        ):
+            yield channel
+            await server.stop()
+
+    return serve
+
+
+async def test_calls_past_a_connections_limit_wait_their_turn(serving_grpc, monkeypatch):
+    monkeypatch.setattr(grpc_door, "MAX_CALLS_PER_CONNECTION", 1)
+    async with serving_grpc() as channel:
+        stub = broker_pb2_grpc.BrokerStub(channel)
+        stream = stub.WatchCredential(broker_pb2.WatchCredentialRequest(name="a"))
+        await stream.read()
+        waiting = asyncio.ensure_future(stub.GetCredential(broker_pb2.GetCredentialRequest(name="a")))
+        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        stream.cancel()
+        assert (await waiting).token
+
+
+async def test_a_grpc_connection_with_no_call_is_closed(serving_grpc, monkeypatch):
+    monkeypatch.setattr(grpc_door, "IDLE_TIMEOUT", 1)
+    async with serving_grpc() as channel:
+        await channel.channel_ready()
+        await asyncio.wait_for(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 30)
+        assert channel.get_state() == grpc.ChannelConnectivity.IDLE
