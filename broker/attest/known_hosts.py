@@ -38,17 +38,16 @@ class _Authority:
 
 @dataclass
 class KnownHosts:
-    """Keys are in SSH's wire format. All is indexed by key, so that a join does not scan the file."""
+    """Keys are in SSH's wire format. All is indexed, so that a join does not scan the file."""
 
     revoked: set[bytes] = field(default_factory=set)
-    _pairs: set[tuple[str, bytes]] = field(default_factory=set)
-    _listed: set[str] = field(default_factory=set)
+    _keys: dict[str, list[bytes]] = field(default_factory=dict)
     _listed_hashed: list[_Hashed] = field(default_factory=list)
     _hashed: dict[bytes, list[_Hashed]] = field(default_factory=lambda: defaultdict(list))
     _authorities: dict[bytes, list[_Authority]] = field(default_factory=lambda: defaultdict(list))
 
     def has_key(self, name: str, key: bytes) -> bool:
-        return (name, key) in self._pairs or any(each.matches(name) for each in self._hashed.get(key, ()))
+        return key in self._keys.get(name, ()) or any(each.matches(name) for each in self._hashed.get(key, ()))
 
     def has_authority(self, name: str, key: bytes) -> bool:
         return any(authority.covers(name) for authority in self._authorities.get(key, ()))
@@ -56,7 +55,7 @@ class KnownHosts:
     def lists(self, name: str) -> bool:
         """With any key, a revoked one too, or under a CA's pattern. Only hashed names need a scan."""
         return (
-            name in self._listed
+            name in self._keys
             or any(each.covers(name) for authorities in self._authorities.values() for each in authorities)
             or any(each.matches(name) for each in self._listed_hashed)
         )
@@ -75,7 +74,8 @@ class KnownHosts:
         hosts = words[0].split(",")
         hashed = [_decode_hashed(host) for host in hosts if host.startswith("|")]
         names = [_WITH_PORT.sub(r"\1", host.lower()) for host in hosts if not host.startswith("|")]
-        self._listed.update(names)
+        for name in names:
+            self._keys.setdefault(name, [])
         self._listed_hashed += hashed
         if marker == "@revoked":
             self.revoked.add(key)
@@ -83,7 +83,8 @@ class KnownHosts:
             self._authorities[key].append(_Authority(names, hashed))
         else:
             # A pattern is kept as text, which no node name can equal.
-            self._pairs.update((name, key) for name in set(names) - {each[1:] for each in names if each[:1] == "!"})
+            for name in set(names) - {each[1:] for each in names if each[:1] == "!"}:
+                self._keys[name].append(key)
             if hashed:
                 self._hashed[key] += hashed
 

@@ -9,6 +9,8 @@ from broker.kube.cluster import Cluster
 from broker.kube.objects import Fields
 
 CHECK_INTERVAL = 10.0
+# Real IDs are random, so no binding names one, and any will do to ask with.
+ANY_TOKEN_ID = "probe0"
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _ANY_NAME = {
     "group": "certificates.k8s.io",
@@ -32,7 +34,7 @@ class _Review(Fields):
 
 
 async def refuse_if_stock_approver_would_approve(cluster: Cluster, token_id: str, groups: Sequence[str]) -> None:
-    """Asks the very question that the stock approver will ask. RBAC's answer names the binding."""
+    """Asks the question that the stock approver will ask. RBAC's answer names the binding."""
     spec = {
         "user": f"system:bootstrap:{token_id}",
         "groups": ["system:authenticated", "system:bootstrappers", *groups],
@@ -57,7 +59,7 @@ class RbacWatch:
     async def run(self) -> None:
         while True:
             try:
-                await refuse_if_stock_approver_would_approve(self._cluster, "probe0", [self._group])
+                await refuse_if_stock_approver_would_approve(self._cluster, ANY_TOKEN_ID, [self._group])
                 self.problem = ""
             except BrokerError as error:
                 if error.message != self.problem:

@@ -11,7 +11,8 @@ from broker.core import log
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Secret
 from broker.core.errors import BrokerError, UpstreamError
-from broker.issuer.rbac_guard import refuse_if_stock_approver_would_approve
+from broker.issuer.batches import Batches
+from broker.issuer.rbac_guard import ANY_TOKEN_ID, refuse_if_stock_approver_would_approve
 from broker.kube.cluster import ApiError, Cluster
 from broker.kube.objects import Object
 from broker.kube.watch import list_all
@@ -38,12 +39,14 @@ class Tokens:
     def __init__(self, cluster: Cluster, lifetime: float, clock: Clock) -> None:
         self.lifetime = int(lifetime)
         self._cluster, self._clock = cluster, clock
+        self._rbac = Batches(self._check_rbac)
+        self._acceptance = Batches(self._wait_until_accepted)
 
     async def mint(self, node: AttestedNode) -> tuple[str, Secret]:
         """The token's public ID, and the whole token."""
         token_id, secret = _random(6), _random(16)
         groups = [GROUP, group_for(node.name)]
-        await refuse_if_stock_approver_would_approve(self._cluster, token_id, groups)
+        await self._rbac.check(group_for(node.name))
         # Rounded up, so that the token outlasts the lifetime that the node is told.
         expiry = rfc3339(self._clock.now() + self.lifetime + 1)
         annotations = {"nodecred/node": node.name, EXPIRES_AT: expiry}
@@ -58,9 +61,9 @@ class Tokens:
                 "auth-extra-groups": ",".join(groups),
             },
         }
-        await self._cluster.call("POST", SECRETS, Object, body)
+        made = await self._cluster.call("POST", SECRETS, Object, body)
         token = Secret(f"{token_id}.{secret}")
-        await self._wait_until_accepted(token)
+        await self._acceptance.check((made.metadata.resource_version, token))
         return token_id, token
 
     async def remove_expired(self) -> None:
@@ -85,17 +88,22 @@ class Tokens:
                 log.warning("cannot remove expired tokens", problem=error.message)
             await asyncio.sleep(min(60, self.lifetime / 2))
 
+    async def _check_rbac(self, groups: list[str]) -> None:
+        await refuse_if_stock_approver_would_approve(self._cluster, ANY_TOKEN_ID, [GROUP, *groups])
+
     def _has_expired(self, token: Object) -> bool:
         try:
             return datetime.fromisoformat(token.metadata.annotations[EXPIRES_AT]).timestamp() < self._clock.now()
         except (KeyError, ValueError):
             return False
 
-    async def _wait_until_accepted(self, token: Secret) -> None:
+    async def _wait_until_accepted(self, tokens: list[tuple[str, Secret]]) -> None:
         """The API server learns of tokens through a watch, and a 401 would cost the kubelet seconds of backoff."""
+        # A watch is in order, so once it knows the one with the highest version, it knows them all.
+        _, token = max(tokens, key=lambda each: (len(each[0]), each[0]))
         for wait in _ACCEPTANCE_WAITS:
             try:
-                await self._cluster.call("GET", "/api", Object, as_token=token)
+                await self._cluster.call("GET", "/version", Object, as_token=token)
             except ApiError as error:
                 if error.status == 401:
                     await asyncio.sleep(wait)

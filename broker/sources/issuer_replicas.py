@@ -91,7 +91,8 @@ class Replicas:
                 await stream.write(request)
 
         async with asyncio.timeout(NONCE_TIMEOUT) as deadline:
-            async for step in stream:
+            # Not `async for`, whose reference cycle would keep the connection open until a garbage collection.
+            while isinstance(step := await stream.read(), issuer_pb2.JoinResponse):
                 deadline.reschedule(give_up_at)
                 if step.HasField("nonce"):
                     evidence = await self._in_time(self._prover.prove(name, nonce := step.nonce))

@@ -1,0 +1,82 @@
+"""A node that meets an issuer, or a source of proofs, that misbehaves."""
+
+import asyncio
+from pathlib import Path
+
+import grpc
+import pytest
+
+from broker.attest.base import Prover
+from broker.config.reader import Reader
+from broker.core.clock import Clock
+from broker.core.errors import SetupError, UpstreamError
+from broker.proto import issuer_pb2_grpc
+from broker.proto.issuer_pb2 import BootstrapToken, JoinResponse
+from broker.sources import issuer_replicas
+from broker.sources.base import SourceConfig
+from broker.sources.issuer_replicas import MAX_REPLY_BYTES, NoIssuer, Replicas
+from broker.sources.tls_bootstrap import MAX_ISSUERS
+from tests.lab import pki
+
+NONCE = JoinResponse(nonce=bytes(32))
+TOKEN = JoinResponse(token=BootstrapToken(token="abcdef.0123456789abcdef", lifetime_seconds=300))
+
+
+class Proving(Prover):
+    async def prove(self, name, nonce):
+        if name == "stalled":
+            await asyncio.Event().wait()
+        return b"proof"
+
+
+@pytest.fixture
+async def meet(folder):
+    """Joins through an issuer that sends these steps. At None it stalls."""
+    authority, steps = pki.Authority(folder), []
+
+    class Scripted(issuer_pb2_grpc.IssuerServicer):
+        async def Join(self, requests, context):
+            for step in steps:
+                await (context.write(step) if step else asyncio.Event().wait())
+
+    server, own = grpc.aio.server(), authority.issue("issuer")
+    issuer_pb2_grpc.add_IssuerServicer_to_server(Scripted(), server)
+    tls = grpc.ssl_server_credentials([(own.key_file.read_bytes(), own.cert_file.read_bytes())])
+    address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', tls)}"
+    await server.start()
+
+    async def join(*script, name="node", ca_file=authority.cert_file):
+        steps[:] = script
+        return await Replicas([address], ca_file, "lab", Proving(), Clock()).join(name)
+
+    yield join
+    await server.stop(0)
+
+
+async def test_only_a_trusted_issuers_well_formed_token_is_taken(meet, folder):
+    assert (await meet(NONCE, TOKEN, None)).token.reveal() == TOKEN.token.token
+    with pytest.raises(NoIssuer, match="no bootstrap token"):
+        await meet(JoinResponse(token=BootstrapToken(token="a\r\nheader")))
+    with pytest.raises(NoIssuer, match="CERTIFICATE_VERIFY_FAILED"):
+        await meet(NONCE, TOKEN, ca_file=pki.Authority(folder, "other").cert_file)
+    with pytest.raises(UpstreamError, match="larger than max"):
+        await meet(JoinResponse(nonce=bytes(MAX_REPLY_BYTES + 1)))
+
+
+async def test_an_issuer_that_stalls_in_the_middle_is_an_outage(meet, monkeypatch):
+    monkeypatch.setattr(issuer_replicas, "REPLICA_TIMEOUT", 0.2)
+    with pytest.raises(NoIssuer, match="no answer in time"):
+        await meet(NONCE, None)
+
+
+async def test_a_proof_that_stalls_is_not(meet, monkeypatch):
+    monkeypatch.setattr(issuer_replicas, "PROOF_TIMEOUT", 0.1)
+    with pytest.raises(UpstreamError, match="this machine gave no lab proof") as raised:
+        await meet(NONCE, None, name="stalled")
+    assert not isinstance(raised.value, NoIssuer)
+
+
+def test_there_can_be_only_so_many_issuers():
+    table = {"kind": "tls-bootstrap", "issuers": ["127.0.0.1:1"] * (MAX_ISSUERS + 1), "ca_file": __file__, "attest": {}}
+    with pytest.raises(SetupError, match=f"issuers: .*<= {MAX_ISSUERS}"):
+        Reader(Path("config.toml")).section(SourceConfig, table)
