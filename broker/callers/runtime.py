@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from broker.proto.cri.sandboxes_pb2_grpc import RuntimeServiceStub
 
 TIMEOUT = 2.0
 MAX_REPLY_BYTES = 16 * 2**20
+# Only a list shows a network plugin that gave one address out twice, so none is relied on for longer.
+LIST_LASTS = 1.0
 _STATUSES_AT_ONCE = 32
 _READY = cri.POD_SANDBOX_STATE_READY
 _LIVE = cri.ListPodSandboxRequest(filter=cri.PodSandboxFilter(state=cri.PodSandboxStateValue(state=_READY)))
@@ -47,21 +50,15 @@ class Runtime:
         self._holders: dict[str, list[Sandbox]] = {}
         self._listing = asyncio.Lock()
         self._next_list: asyncio.Task[NotYet | None] | None = None
+        self._listed_at, self._name = 0.0, ""
 
     async def holder(self, address: str) -> Sandbox | None:
-        """By a list that begins after this call. Calls that wait together share one."""
-        self._next_list = self._next_list or asyncio.create_task(self._list_in_turn())
-        if problem := await asyncio.shield(self._next_list):
-            raise problem.again()
-        holders = self._holders.get(address, [])
-        if len(holders) > 1:
-            # A runtime may free an address before it marks the old sandbox as stopped.
-            raise NotYet(f"two pods claim address {address}; ask again")
-        if holders:
-            return holders[0]
-        # One that showed no address may have been caught too early, so the next list asks about it again.
-        self._sandboxes = {key: each for key, each in self._sandboxes.items() if each.addresses}
-        return None
+        # containerd stops a sandbox before it frees the address, so one that still lives still holds it.
+        if self._name == "containerd" and time.monotonic() < self._listed_at + LIST_LASTS:
+            match self._holders.get(address):
+                case [only] if await self.is_live(only):
+                    return only
+        return await self._listed_holder(address)
 
     async def is_live(self, sandbox: Sandbox) -> bool:
         try:
@@ -72,14 +69,35 @@ class Runtime:
     async def close(self) -> None:
         await self._channel.close()
 
+    async def _listed_holder(self, address: str) -> Sandbox | None:
+        """By a list that begins after this call. Calls that wait together share one."""
+        self._next_list = self._next_list or asyncio.create_task(self._list_in_turn())
+        if problem := await asyncio.shield(self._next_list):
+            raise problem.again()
+        holders = self._holders.get(address, [])
+        if len(holders) > 1:
+            # CRI-O frees an address before it marks the old sandbox as stopped.
+            raise NotYet(f"two pods claim address {address}; ask again")
+        if holders:
+            return holders[0]
+        # One that showed no address may have been caught too early, so the next list asks about it again.
+        self._sandboxes = {key: each for key, each in self._sandboxes.items() if each.addresses}
+        return None
+
     async def _list_in_turn(self) -> NotYet | None:
         async with self._listing:
-            self._next_list = None
+            self._next_list, started = None, time.monotonic()
             try:
                 await self._list()
             except grpc.aio.AioRpcError as error:
                 return self._unsure(error)
+            self._listed_at, self._name = started, self._name or await self._ask_name()
         return None
+
+    async def _ask_name(self) -> str:
+        with suppress(grpc.aio.AioRpcError):
+            return (await self._stub.Version(cri.VersionRequest(), timeout=TIMEOUT)).runtime_name
+        return ""
 
     async def _list(self) -> None:
         live = {item.id for item in (await self._stub.ListPodSandbox(_LIVE, timeout=TIMEOUT)).items}

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from broker.callers.runtime import Runtime
 from tests.lab import seal
 from tests.lab.clouds.blob import BlobStorage
 from tests.lab.clouds.federated import CLIENT_ID, GKE_ACCOUNT, USE, Clouds
@@ -199,6 +200,14 @@ def test_a_pod_with_no_label_and_no_variable_gets_its_identity_through_the_redir
         for _ in range(2):
             nodecred("redirect", "remove", env=env)
     assert run([nft, "list", "ruleset"]).stdout == before
+
+
+async def test_the_real_runtime_names_itself_as_the_short_way_expects(lab):
+    runtime = Runtime(lab.node.runtime_socket)
+    try:
+        assert await runtime._ask_name() == "containerd"
+    finally:
+        await runtime.close()
 
 
 def test_a_new_pod_on_an_old_address_gets_its_own_identity(lab, folder):

@@ -35,6 +35,8 @@ def lab(cluster, module_folder):
         GceMetadata(clouds.google) as gce,
         SimulatedNode(cluster, module_folder) as node,
     ):
+        # The harder of the two: it frees an address before it stops the sandbox.
+        node.runtime.name = "cri-o"
         first, second, other = imds.assign(), imds.assign(), imds.assign()
         email = clouds.google.add_account("held@lab.iam.gserviceaccount.com", gce.instance.email)
         mapped = {"namespace": held, "service_account": "mapped"}

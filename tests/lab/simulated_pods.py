@@ -32,10 +32,10 @@ GOOGLE_ACCOUNT = "instance/service-accounts/default"
 
 
 class StandInRuntime(sandboxes_pb2_grpc.RuntimeServiceServicer):
-    """The two CRI calls that nodecred makes. Entered again, it comes back with the same sandboxes."""
+    """The three CRI calls that nodecred makes. Entered again, it comes back with the same sandboxes."""
 
     def __init__(self, socket_path):
-        self.socket_path = socket_path
+        self.socket_path, self.name = socket_path, "containerd"
         self.lists = 0
         self._sandboxes = {}
         self._listing = None
@@ -69,6 +69,11 @@ class StandInRuntime(sandboxes_pb2_grpc.RuntimeServiceServicer):
         with self._lock:
             self._sandboxes.pop(sandbox_id, None)
             self._listing = None
+
+    def Version(self, request, context):
+        if not self.name:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such call")
+        return cri.VersionResponse(runtime_name=self.name)
 
     def ListPodSandbox(self, request, context):
         assert request.filter.HasField("state") and request.filter.state.state == cri.POD_SANDBOX_STATE_READY

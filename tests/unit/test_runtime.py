@@ -35,6 +35,32 @@ async def test_callers_that_wait_together_share_one_list_but_never_an_earlier_on
     assert (await runtime.holder("10.244.0.0")).pod_uid == "successor"
 
 
+@pytest.mark.parametrize("end", [StandInRuntime.stop, StandInRuntime.remove])
+async def test_under_containerd_a_live_holder_needs_no_list_and_its_successor_does(stand_in, runtime, monkeypatch, end):
+    monkeypatch.setattr(module, "LIST_LASTS", 3600)
+    old = stand_in.run("old", "10.244.0.2")
+    assert {(await runtime.holder("10.244.0.2")).id for _ in range(5)} == {old} and stand_in.lists == 1
+    end(stand_in, old)
+    new = stand_in.run("new", "10.244.0.2")
+    assert {(await runtime.holder("10.244.0.2")).id for _ in range(5)} == {new} and stand_in.lists == 2
+
+
+@pytest.mark.parametrize(("name", "list_lasts"), [("cri-o", 3600), ("", 3600), ("containerd", 0)])
+async def test_a_second_claim_shows_at_once_or_under_containerd_with_the_next_list(
+    stand_in, runtime, monkeypatch, name, list_lasts
+):
+    monkeypatch.setattr(module, "LIST_LASTS", list_lasts)
+    stand_in.name = name
+    stand_in.run("old", "10.244.0.2")
+    assert (await runtime.holder("10.244.0.2")).pod_uid == "old"
+    stand_in.run("new", "10.244.0.2")
+    with pytest.raises(NotYet, match="two pods claim"):
+        await runtime.holder("10.244.0.2")
+    monkeypatch.setattr(module, "LIST_LASTS", 3600)
+    with pytest.raises(NotYet, match="two pods claim"):
+        await runtime.holder("10.244.0.2")
+
+
 async def test_an_address_matches_however_it_is_written(stand_in, runtime):
     stand_in.run("pod", "10.244.0.2", "FD00:0::0002", "garbage")
     for seen in ("::ffff:10.244.0.2", "fd00::2%eth0"):

@@ -24,37 +24,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n broker/proto/cri/sandboxes.proto\x12\nruntime.v1\"E\n\x15ListPodSandboxRequest\x12,\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1c.runtime.v1.PodSandboxFilter\"C\n\x10PodSandboxFilter\x12/\n\x05state\x18\x02 \x01(\x0b\x32 .runtime.v1.PodSandboxStateValue\"B\n\x14PodSandboxStateValue\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.runtime.v1.PodSandboxState\"?\n\x16ListPodSandboxResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.runtime.v1.PodSandbox\"\x18\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x17PodSandboxStatusRequest\x12\x16\n\x0epod_sandbox_id\x18\x01 \x01(\t\"H\n\x18PodSandboxStatusResponse\x12,\n\x06status\x18\x01 \x01(\x0b\x32\x1c.runtime.v1.PodSandboxStatus\"\xa6\x01\n\x10PodSandboxStatus\x12\x30\n\x08metadata\x18\x02 \x01(\x0b\x32\x1e.runtime.v1.PodSandboxMetadata\x12*\n\x05state\x18\x03 \x01(\x0e\x32\x1b.runtime.v1.PodSandboxState\x12\x34\n\x07network\x18\x05 \x01(\x0b\x32#.runtime.v1.PodSandboxNetworkStatus\"!\n\x12PodSandboxMetadata\x12\x0b\n\x03uid\x18\x02 \x01(\t\"P\n\x17PodSandboxNetworkStatus\x12\n\n\x02ip\x18\x01 \x01(\t\x12)\n\x0e\x61\x64\x64itional_ips\x18\x02 \x03(\x0b\x32\x11.runtime.v1.PodIP\"\x13\n\x05PodIP\x12\n\n\x02ip\x18\x01 \x01(\t*O\n\x0fPodSandboxState\x12\x1b\n\x17POD_SANDBOX_STATE_READY\x10\x00\x12\x1f\n\x1bPOD_SANDBOX_STATE_NOT_READY\x10\x01\x32\xc8\x01\n\x0eRuntimeService\x12W\n\x0eListPodSandbox\x12!.runtime.v1.ListPodSandboxRequest\x1a\".runtime.v1.ListPodSandboxResponse\x12]\n\x10PodSandboxStatus\x12#.runtime.v1.PodSandboxStatusRequest\x1a$.runtime.v1.PodSandboxStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n broker/proto/cri/sandboxes.proto\x12\nruntime.v1\"\x10\n\x0eVersionRequest\"\'\n\x0fVersionResponse\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\"E\n\x15ListPodSandboxRequest\x12,\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x1c.runtime.v1.PodSandboxFilter\"C\n\x10PodSandboxFilter\x12/\n\x05state\x18\x02 \x01(\x0b\x32 .runtime.v1.PodSandboxStateValue\"B\n\x14PodSandboxStateValue\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.runtime.v1.PodSandboxState\"?\n\x16ListPodSandboxResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.runtime.v1.PodSandbox\"\x18\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x17PodSandboxStatusRequest\x12\x16\n\x0epod_sandbox_id\x18\x01 \x01(\t\"H\n\x18PodSandboxStatusResponse\x12,\n\x06status\x18\x01 \x01(\x0b\x32\x1c.runtime.v1.PodSandboxStatus\"\xa6\x01\n\x10PodSandboxStatus\x12\x30\n\x08metadata\x18\x02 \x01(\x0b\x32\x1e.runtime.v1.PodSandboxMetadata\x12*\n\x05state\x18\x03 \x01(\x0e\x32\x1b.runtime.v1.PodSandboxState\x12\x34\n\x07network\x18\x05 \x01(\x0b\x32#.runtime.v1.PodSandboxNetworkStatus\"!\n\x12PodSandboxMetadata\x12\x0b\n\x03uid\x18\x02 \x01(\t\"P\n\x17PodSandboxNetworkStatus\x12\n\n\x02ip\x18\x01 \x01(\t\x12)\n\x0e\x61\x64\x64itional_ips\x18\x02 \x03(\x0b\x32\x11.runtime.v1.PodIP\"\x13\n\x05PodIP\x12\n\n\x02ip\x18\x01 \x01(\t*O\n\x0fPodSandboxState\x12\x1b\n\x17POD_SANDBOX_STATE_READY\x10\x00\x12\x1f\n\x1bPOD_SANDBOX_STATE_NOT_READY\x10\x01\x32\x8c\x02\n\x0eRuntimeService\x12\x42\n\x07Version\x12\x1a.runtime.v1.VersionRequest\x1a\x1b.runtime.v1.VersionResponse\x12W\n\x0eListPodSandbox\x12!.runtime.v1.ListPodSandboxRequest\x1a\".runtime.v1.ListPodSandboxResponse\x12]\n\x10PodSandboxStatus\x12#.runtime.v1.PodSandboxStatusRequest\x1a$.runtime.v1.PodSandboxStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'broker.proto.cri.sandboxes_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PODSANDBOXSTATE']._serialized_start=779
-  _globals['_PODSANDBOXSTATE']._serialized_end=858
-  _globals['_LISTPODSANDBOXREQUEST']._serialized_start=48
-  _globals['_LISTPODSANDBOXREQUEST']._serialized_end=117
-  _globals['_PODSANDBOXFILTER']._serialized_start=119
-  _globals['_PODSANDBOXFILTER']._serialized_end=186
-  _globals['_PODSANDBOXSTATEVALUE']._serialized_start=188
-  _globals['_PODSANDBOXSTATEVALUE']._serialized_end=254
-  _globals['_LISTPODSANDBOXRESPONSE']._serialized_start=256
-  _globals['_LISTPODSANDBOXRESPONSE']._serialized_end=319
-  _globals['_PODSANDBOX']._serialized_start=321
-  _globals['_PODSANDBOX']._serialized_end=345
-  _globals['_PODSANDBOXSTATUSREQUEST']._serialized_start=347
-  _globals['_PODSANDBOXSTATUSREQUEST']._serialized_end=396
-  _globals['_PODSANDBOXSTATUSRESPONSE']._serialized_start=398
-  _globals['_PODSANDBOXSTATUSRESPONSE']._serialized_end=470
-  _globals['_PODSANDBOXSTATUS']._serialized_start=473
-  _globals['_PODSANDBOXSTATUS']._serialized_end=639
-  _globals['_PODSANDBOXMETADATA']._serialized_start=641
-  _globals['_PODSANDBOXMETADATA']._serialized_end=674
-  _globals['_PODSANDBOXNETWORKSTATUS']._serialized_start=676
-  _globals['_PODSANDBOXNETWORKSTATUS']._serialized_end=756
-  _globals['_PODIP']._serialized_start=758
-  _globals['_PODIP']._serialized_end=777
-  _globals['_RUNTIMESERVICE']._serialized_start=861
-  _globals['_RUNTIMESERVICE']._serialized_end=1061
+  _globals['_PODSANDBOXSTATE']._serialized_start=838
+  _globals['_PODSANDBOXSTATE']._serialized_end=917
+  _globals['_VERSIONREQUEST']._serialized_start=48
+  _globals['_VERSIONREQUEST']._serialized_end=64
+  _globals['_VERSIONRESPONSE']._serialized_start=66
+  _globals['_VERSIONRESPONSE']._serialized_end=105
+  _globals['_LISTPODSANDBOXREQUEST']._serialized_start=107
+  _globals['_LISTPODSANDBOXREQUEST']._serialized_end=176
+  _globals['_PODSANDBOXFILTER']._serialized_start=178
+  _globals['_PODSANDBOXFILTER']._serialized_end=245
+  _globals['_PODSANDBOXSTATEVALUE']._serialized_start=247
+  _globals['_PODSANDBOXSTATEVALUE']._serialized_end=313
+  _globals['_LISTPODSANDBOXRESPONSE']._serialized_start=315
+  _globals['_LISTPODSANDBOXRESPONSE']._serialized_end=378
+  _globals['_PODSANDBOX']._serialized_start=380
+  _globals['_PODSANDBOX']._serialized_end=404
+  _globals['_PODSANDBOXSTATUSREQUEST']._serialized_start=406
+  _globals['_PODSANDBOXSTATUSREQUEST']._serialized_end=455
+  _globals['_PODSANDBOXSTATUSRESPONSE']._serialized_start=457
+  _globals['_PODSANDBOXSTATUSRESPONSE']._serialized_end=529
+  _globals['_PODSANDBOXSTATUS']._serialized_start=532
+  _globals['_PODSANDBOXSTATUS']._serialized_end=698
+  _globals['_PODSANDBOXMETADATA']._serialized_start=700
+  _globals['_PODSANDBOXMETADATA']._serialized_end=733
+  _globals['_PODSANDBOXNETWORKSTATUS']._serialized_start=735
+  _globals['_PODSANDBOXNETWORKSTATUS']._serialized_end=815
+  _globals['_PODIP']._serialized_start=817
+  _globals['_PODIP']._serialized_end=836
+  _globals['_RUNTIMESERVICE']._serialized_start=920
+  _globals['_RUNTIMESERVICE']._serialized_end=1188
 # @@protoc_insertion_point(module_scope)

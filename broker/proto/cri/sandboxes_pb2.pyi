@@ -37,6 +37,40 @@ POD_SANDBOX_STATE_NOT_READY: PodSandboxState.ValueType  # 1
 Global___PodSandboxState: _TypeAlias = PodSandboxState  # noqa: Y015
 
 @_typing.final
+class VersionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VersionRequest: _TypeAlias = VersionRequest  # noqa: Y015
+
+@_typing.final
+class VersionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNTIME_NAME_FIELD_NUMBER: _builtins.int
+    runtime_name: _builtins.str
+    def __init__(
+        self,
+        *,
+        runtime_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtime_name", b"runtime_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VersionResponse: _TypeAlias = VersionResponse  # noqa: Y015
+
+@_typing.final
 class ListPodSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

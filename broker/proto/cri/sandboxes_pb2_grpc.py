@@ -34,6 +34,11 @@ class RuntimeServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Version = channel.unary_unary(
+                '/runtime.v1.RuntimeService/Version',
+                request_serializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionRequest.SerializeToString,
+                response_deserializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionResponse.FromString,
+                _registered_method=True)
         self.ListPodSandbox = channel.unary_unary(
                 '/runtime.v1.RuntimeService/ListPodSandbox',
                 request_serializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.ListPodSandboxRequest.SerializeToString,
@@ -48,6 +53,12 @@ class RuntimeServiceStub:
 
 class RuntimeServiceServicer:
     """Missing associated documentation comment in .proto file."""
+
+    def Version(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ListPodSandbox(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -64,6 +75,11 @@ class RuntimeServiceServicer:
 
 def add_RuntimeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Version': grpc.unary_unary_rpc_method_handler(
+                    servicer.Version,
+                    request_deserializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionRequest.FromString,
+                    response_serializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionResponse.SerializeToString,
+            ),
             'ListPodSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ListPodSandbox,
                     request_deserializer=broker_dot_proto_dot_cri_dot_sandboxes__pb2.ListPodSandboxRequest.FromString,
@@ -84,6 +100,33 @@ def add_RuntimeServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class RuntimeService:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Version(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtime.v1.RuntimeService/Version',
+            broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionRequest.SerializeToString,
+            broker_dot_proto_dot_cri_dot_sandboxes__pb2.VersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ListPodSandbox(request,

@@ -33,16 +33,25 @@ class RuntimeServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RuntimeServiceAsyncStub: ...
+    Version: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.VersionRequest, _sandboxes_pb2.VersionResponse]
     ListPodSandbox: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.ListPodSandboxRequest, _sandboxes_pb2.ListPodSandboxResponse]
     PodSandboxStatus: _grpc.UnaryUnaryMultiCallable[_sandboxes_pb2.PodSandboxStatusRequest, _sandboxes_pb2.PodSandboxStatusResponse]
 
 @_typing.type_check_only
 class RuntimeServiceAsyncStub(RuntimeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Version: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.VersionRequest, _sandboxes_pb2.VersionResponse]  # type: ignore[assignment]
     ListPodSandbox: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.ListPodSandboxRequest, _sandboxes_pb2.ListPodSandboxResponse]  # type: ignore[assignment]
     PodSandboxStatus: _aio.UnaryUnaryMultiCallable[_sandboxes_pb2.PodSandboxStatusRequest, _sandboxes_pb2.PodSandboxStatusResponse]  # type: ignore[assignment]
 
 class RuntimeServiceServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Version(
+        self,
+        request: _sandboxes_pb2.VersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandboxes_pb2.VersionResponse, _abc.Awaitable[_sandboxes_pb2.VersionResponse]]: ...
+
     @_abc_1.abstractmethod
     def ListPodSandbox(
         self,
