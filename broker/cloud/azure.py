@@ -23,7 +23,7 @@ class AzureTokens:
         self._login, self._managed = login, login.auth == "managed-identity"
         service = "Azure's metadata service" if self._managed else "Entra ID"
         self._http = Http(service, login.ca_file, direct=self._managed)
-        self._files = Watched(partial(_read_files, login), *login.secret_files())
+        self._files = Watched(partial(read_files, login), *login.secret_files())
         self._files.get()
 
     async def get(
@@ -67,7 +67,7 @@ class AzureTokens:
         return kind(tenant_id, client_id, **self._files.get(), **common)
 
 
-def _read_files(login: AzureLogin) -> dict[str, Any]:
+def read_files(login: AzureLogin) -> dict[str, Any]:
     """The SDK's arguments for them."""
     if login.secret_file:
         return {"client_secret": read_secret(login.secret_file).reveal()}

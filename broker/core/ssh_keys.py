@@ -21,6 +21,8 @@ MAX_KEY_LENGTH = 16 * 1024
 
 def parse_private_key(text: str, origin: object, *, validate: bool = True) -> PrivateKey:
     """In OpenSSH's format or in PEM. Validating an RSA key can take seconds, and only signing needs it."""
+    if not text.strip():
+        raise SetupError(f"{origin} is empty; put the private key in it")
     if len(text) > MAX_KEY_LENGTH:
         raise SetupError(f"{origin} is over the limit of {MAX_KEY_LENGTH >> 10} KiB for a key")
     load = serialization.load_ssh_private_key if "OPENSSH PRIVATE" in text else serialization.load_pem_private_key

@@ -97,6 +97,12 @@ class Azure(SourceConfig, kw_only=True):
     def secret_files(self) -> Iterable[Path]:
         return self.login().secret_files()
 
+    def check_files(self) -> None:
+        if self.secret_file or self.certificate_file:
+            from broker.cloud.azure import read_files
+
+            read_files(self.login())
+
 
 class AzureSource(Source):
     wanted_life = federation.WANTED_LIFE

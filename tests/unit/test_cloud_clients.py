@@ -28,7 +28,7 @@ from tests.lab.clouds.gce import GceMetadata
 from tests.lab.clouds.google import PROVIDER, Google
 from tests.lab.clouds.imds import Imds
 from tests.lab.clouds.tokens import Signer, rsa_key
-from tests.lab.product import write_toml
+from tests.lab.product import nodecred, write_toml
 
 ISSUER, SUBJECT = "https://cluster.example", "system:serviceaccount:a:b"
 
@@ -104,6 +104,14 @@ async def test_a_certificate_logs_in(entra, authority, folder, form):
 def test_a_certificate_without_its_key_stops_the_start(entra, authority):
     with pytest.raises(SetupError, match="its RSA key"):
         azure(entra, auth="certificate", certificate_file=authority.cert_file)
+
+
+@pytest.mark.parametrize(("auth", "why"), [("secret", "the secret alone"), ("certificate", "its RSA key")])
+def test_check_config_names_a_login_file_that_would_stop_the_start(folder, auth, why):
+    (folder / "login").touch(0o600)
+    credential = {"kind": "azure", "auth": auth, "tenant_id": "t", "client_id": "c", f"{auth}_file": "login"}
+    done = nodecred("check-config", write_toml(folder / "node.toml", {"credentials": {"a": credential}}), check=False)
+    assert done.returncode == 2 and why in done.stderr
 
 
 async def test_a_missing_federated_credential_is_advice_and_may_pass(entra, signer):

@@ -34,7 +34,7 @@ def pem(key, encryption=None):
     return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption or NoEncryption())
 
 
-@pytest.mark.parametrize("saved", ["{}", "{}\n", "{}\r\n", "\ufeff{}\n\n"])
+@pytest.mark.parametrize("saved", ["{}", "{}\n", "{}\r\n", "\ufeff{}\n\n", "{}\n  \n"])
 @pytest.mark.parametrize(
     "password", ["plain", " two  spaces ", "pässwörd 空白", "a\tb", "x" * MAX_PASSWORD_BYTES], ids=len
 )
@@ -57,6 +57,7 @@ UNFIT = {
     "not UTF-8": {"password": "x".encode("utf-16")},
     "limit of 1022 bytes": {"password": b"x" * (MAX_PASSWORD_BYTES + 1)},
     "limit of 16 KiB": {"ssh-privatekey": b"x" * (ssh_keys.MAX_KEY_LENGTH + 1)},
+    "is empty": {"ssh-privatekey": b"\n"},
     "is encrypted": {"ssh-privatekey": pem(KEYS[0], BestAvailableEncryption(b"x"))},
     "is it the .pub file": {"ssh-privatekey": ssh_keys.public_line(KEYS[0].public_key()).encode()},
     "not an Ed25519, ECDSA or RSA": {"ssh-privatekey": pem(ec.generate_private_key(ec.SECP256K1()))},

@@ -8,9 +8,10 @@ MAX_PASSWORD_BYTES = 1022
 
 
 def parse_password(text: str, origin: object) -> Secret:
-    """Only line ends are taken off: a space at either end is part of the password."""
-    password = text.rstrip("\r\n")
-    if not password or any(character in password for character in "\r\n\0"):
+    """Only blank lines after it are taken off: a space at either end is part of the password."""
+    line, _, rest = text.partition("\n")
+    password = line.rstrip("\r")
+    if not password or rest.strip() or "\r" in password or "\0" in password:
         raise SetupError(f"{origin} must hold the password alone, on one line")
     if len(password.encode()) > MAX_PASSWORD_BYTES:
         raise SetupError(f"{origin} is over the limit of {MAX_PASSWORD_BYTES} bytes for a password")
