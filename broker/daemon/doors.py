@@ -32,7 +32,7 @@ class Doors:
         self.grpc = GrpcServer(service, self._relay, {"GetPodLogin": logins.call, **operator.calls()})
         plugin_routes = {
             ("POST", "exec"): ExecCredentials(service, clock).route,
-            ("POST", "image"): ImageCredentials(service, lasting.pods, clock).route,
+            ("POST", "image"): ImageCredentials(service).route,
             ("GET", "pods"): logins.route,
             ("POST", "askpass"): logins.askpass_route,
         }

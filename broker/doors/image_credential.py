@@ -8,10 +8,8 @@ import msgspec
 from aiohttp import web
 
 from broker.callers.peers import UnixPeer
-from broker.callers.pods import Pods
 from broker.core import policy
 from broker.core.caller import Caller
-from broker.core.clock import Clock
 from broker.core.credential import Secret
 from broker.core.errors import BadRequest
 from broker.core.service import Service
@@ -53,7 +51,7 @@ def registry_of(image: str) -> str:
 
 
 class ImageCredentials:
-    def __init__(self, service: Service, pods: Pods, clock: Clock) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
 
     async def route(self, request: web.BaseRequest, peer: UnixPeer, name: str) -> web.Response:
