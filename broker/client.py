@@ -5,6 +5,7 @@ with Client() as client:
 """
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -91,8 +92,13 @@ class Client:
         last, deadline = None, time.monotonic() + self._timeout
         while True:
             stream = self.stub.WatchCredential(pb.WatchCredentialRequest(name=name, params=params))
+            # A deadline on the call itself would end a healthy stream too.
+            silence = threading.Timer(max(deadline - time.monotonic(), 0), stream.cancel)
+            silence.daemon = True
+            silence.start()
             try:
                 for reply in stream:
+                    silence.cancel()
                     if (credential := _credential(reply)) != last:
                         yield (last := credential)
                     deadline = 0.0
@@ -100,6 +106,7 @@ class Client:
                 deadline = deadline or time.monotonic() + self._timeout
                 self._pause_or_raise(error, deadline)
             finally:
+                silence.cancel()
                 stream.cancel()
 
     def pod_login(self, namespace: str, pod: str) -> PodLogin:

@@ -94,6 +94,9 @@ class ProverConfig(Kinded):
     def build(self) -> Prover:
         raise NotImplementedError
 
+    def check_files(self) -> None:
+        """Raises `SetupError` for a key that a proof could not use."""
+
 
 class AttestorConfig(Kinded):
     kinds: ClassVar[Mapping[str, str]] = {

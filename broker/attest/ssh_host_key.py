@@ -52,6 +52,9 @@ class HostKeyProof(ProverConfig):
     def build(self) -> Prover:
         return HostKeyProver(self)
 
+    def check_files(self) -> None:
+        _read_key(self.key_file)
+
     def secret_files(self) -> Iterable[Path]:
         return [self.key_file]
 

@@ -29,6 +29,12 @@ class UnixPeer:
             return place.pod_uid or place.id
         return f"uid:{place.uid}" if isinstance(place, HostProcess) else place.key
 
+    @property
+    def group(self) -> str:
+        if isinstance(self._place, HostProcess):
+            return "root" if self._place.uid == 0 else "host users"
+        return "pods" if isinstance(self._place, Container) else "strangers"
+
     def parent(self) -> tuple[int, str] | None:
         """The process that ran this one, such as the kubelet that ran a shim."""
         started = process.start_time(self._parent_pid)
@@ -47,7 +53,7 @@ class UnixPeer:
 class AddressPeer:
     """A client of the metadata port. Its connection belongs to one sandbox, and is of no use once that has stopped."""
 
-    on_host = False
+    on_host, group = False, "pods"
 
     def __init__(self, connection: socket.socket, pods: Pods, runtime: Runtime) -> None:
         self.origin = canonical(connection.getpeername()[0])
@@ -75,7 +81,7 @@ class AddressPeer:
 class AnonymousPeer:
     """A TCP client of a port that serves no credential."""
 
-    on_host = False
+    on_host, group = False, "strangers"
 
     def __init__(self, connection: socket.socket) -> None:
         self.origin: str = connection.getpeername()[0]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from broker.core.errors import BrokerError
+from broker.core.errors import BadRequest, BrokerError
 
 if TYPE_CHECKING:
     from broker.client import Client
@@ -27,7 +27,7 @@ def connect(directory: Path | None = None, timeout: float | None = None) -> Iter
         with Client(directory, timeout) as client:
             yield client
     except NodecredError as error:
-        raise BrokerError(str(error)) from None
+        raise (BadRequest if error.code == "bad_request" else BrokerError)(str(error)) from None
 
 
 def print_json(value: object) -> None:

@@ -21,8 +21,7 @@ def check_config(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
 
     config = load(file)
     if isinstance(config, NodeConfig):
-        for credential in config.credentials.values():
-            credential.check_files()
+        config.check_files()
         for warning in config.warnings():
             print(f"nodecred: warning: {warning}", file=sys.stderr)
         print(f"{file} is a valid node config")

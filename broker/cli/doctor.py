@@ -94,14 +94,19 @@ def _check_all(file: Path | None, kubelet_kubeconfigs: Sequence[Path]) -> Iterat
     directory = None if status else config.node.run_dir
     status = status or _status(directory)
     yield from checks.node_files(config, kubelet_kubeconfigs)
+    if status and status.config_digest == config.digest():
+        with connect(directory) as client:
+            yield from client.call(client.stub.Diagnose, pb.DiagnoseRequest()).findings
+        return
     if status is None:
         yield failed(
             "daemon", f"no answer in {config.node.run_dir}", "systemctl start nodecred; journalctl -u nodecred"
         )
-        yield from asyncio.run(checks.node_upstreams_with_no_daemon(config))
-        return
-    with connect(directory) as client:
-        yield from client.call(client.stub.Diagnose, pb.DiagnoseRequest()).findings
+    elif str(file.absolute()) == status.config_file:
+        yield failed("daemon", f"it runs an earlier version of {file}", "systemctl reload nodecred")
+    else:
+        yield passed("daemon", f"it runs another config, so the upstreams of {file} are checked from here")
+    yield from asyncio.run(checks.node_upstreams_with_no_daemon(config))
 
 
 def _status(directory: Path | None) -> "GetStatusResponse | None":

@@ -10,7 +10,7 @@ from typer.completion import get_completion_script  # type: ignore[attr-defined]
 
 from broker import __version__
 from broker.cli import configs, credentials, doctor, enroll, operate, redirect, servers, ssh_ca
-from broker.core.errors import BrokerError, SetupError
+from broker.core.errors import BadRequest, BrokerError, SetupError
 
 EXAMPLES = """\
 Try it, with no cluster and no root:
@@ -87,4 +87,4 @@ def main() -> None:
                 app(prog_name="nodecred")
     except BrokerError as error:
         print(f"nodecred: {error.message}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, SetupError) else 1)
+        sys.exit(2 if isinstance(error, SetupError | BadRequest) else 1)

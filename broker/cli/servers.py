@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,6 +29,7 @@ def serve(
       nodecred serve --config /etc/nodecred/config.toml
       nodecred serve --dev
     """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from broker.config.load import load_node
     from broker.daemon import process
     from broker.daemon.node import NodeDaemon
@@ -46,6 +48,7 @@ def issuer(config: Annotated[Path, typer.Option(help="The issuer's config.")]) -
     Example:
       nodecred issuer --config /etc/nodecred/issuer.toml
     """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from broker.config.load import load_issuer
     from broker.daemon import process
     from broker.daemon.issuer import IssuerDaemon

@@ -13,7 +13,7 @@ EXCHANGE_AUDIENCE = "api://AzureADTokenExchange"
 ARM_SCOPE = "https://management.azure.com/.default"
 
 # The SDK puts a tenant into the URL unchecked, and takes "adfs" for another kind of server.
-TENANT_ID = Format(r"(?!(?i:adfs)$)[A-Za-z0-9][A-Za-z0-9.-]{0,252}", "a tenant's ID or domain name")
+TENANT_ID = Format(r"(?![Aa][Dd][Ff][Ss]$)[A-Za-z0-9][A-Za-z0-9.-]{0,252}", "a tenant's ID or domain name")
 CLIENT_ID = Format(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", "a client ID")
 SCOPE = Format(
     r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._:/-]{0,511}",

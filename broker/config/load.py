@@ -21,6 +21,8 @@ def load(file: Path) -> NodeConfig | IssuerConfig:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SetupError(f"{file} is not valid TOML: {error}") from None
+    if not table:
+        raise SetupError(f"{file} is empty; was it cut short as it was written?")
     reader = Reader(file)
     if "issuer" in table or "attestors" in table:
         return reader.section(IssuerConfig, table)

@@ -1,5 +1,6 @@
 """The node daemon's config."""
 
+import hashlib
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,17 @@ class NodeConfig(Section):
     def needs_pods(self) -> bool:
         return any(each.needs_pods() or each.needs_calling_pod() for each in self.credentials.values())
 
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    def check_files(self) -> None:
+        """A start skips this: one unusable file should not keep the other credentials from being served."""
+        for credential in self.credentials.values():
+            credential.check_files()
+
     def warnings(self) -> Iterator[str]:
+        signs = any(each.kind == "local-jwt" for each in self.credentials.values())
+        if signs and not self.signer.issuer and self.node.metrics.startswith(("0.0.0.0:", "[::]:")):
+            yield "no verifier can reach the default issuer of local-jwt tokens; set signer.issuer to this node's URL"
         if self.needs_pods() and "local" not in self.clusters:
             yield "no pod can be identified, so no pod rule matches; add [clusters.local] with the kubelet's kubeconfig"

@@ -2,7 +2,10 @@
 
 import graphlib
 import hashlib
+import os
+import sys
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 
@@ -10,6 +13,8 @@ from broker.config.node import NodeConfig
 from broker.config.reader import Reader, suggest
 from broker.core.settings import Section
 from broker.sources.base import SourceConfig
+
+MAX_SOCKET_PATH = 103 if sys.platform == "darwin" else 107
 
 
 def dependencies(section: Section) -> list[str]:
@@ -82,8 +87,15 @@ def _check_paths(config: NodeConfig, reader: Reader) -> None:
     secret_paths = {"node.private_dir": config.node.private, "node.state_dir": config.node.state_dir}
     secret_paths |= {f"files[{index}].path": sink.path for index, sink in enumerate(config.files)}
     for key, path in secret_paths.items():
-        if path.resolve().is_relative_to(run_dir.resolve()):
+        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(run_dir)):
             raise reader.problem(key, "must lie outside run_dir, which pods mount")
+    # The relay's own sockets have names of up to 8 characters.
+    for path in (*config.unix_sockets(), config.node.private / ("r" * 8)):
+        if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+            problem = (
+                f"{path.parent} is too long a path for sockets, which the kernel limits to {MAX_SOCKET_PATH} bytes"
+            )
+            raise reader.problem("node", f"{problem}; choose a shorter one")
     paths = [*config.unix_sockets(), *(each.path for each in config.files)]
     for path, uses in Counter(paths).items():
         if uses > 1:

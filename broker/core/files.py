@@ -3,19 +3,21 @@
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
-from prometheus_client import Gauge
+from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from broker.core import log
 from broker.core.credential import Secret
 from broker.core.errors import BrokerError, SetupError
 
 MAX_FILE_BYTES = 32 * 2**20
-BROKEN = Gauge("nodecred_file_broken", "1 while a changed file is unusable and its last good version serves.", ["file"])
 
 T = TypeVar("T")
 
@@ -76,6 +78,7 @@ class Watched(Generic[T]):
         settled = all(abs(time.time_ns() - each[2]) > 20_000_000 for each in stamps if each)
         try:
             self._loaded = (self._load(),)
+            _IN_USE.add(self)
             self._report("")
         except BrokerError as error:
             if not self._loaded:
@@ -89,9 +92,28 @@ class Watched(Generic[T]):
     def _report(self, problem: str) -> None:
         if problem and problem != self._problem:
             log.error("keeping the last good version of a file", file=self._paths[0], problem=problem)
-        if self._paths:
-            BROKEN.labels(self._paths[0]).set(bool(problem))
         self._problem = problem
+
+    def broken(self) -> dict[str, bool]:
+        self.get()
+        return {str(path): bool(self._problem) for path in self._paths[:1]}
+
+
+class _BrokenFiles(Collector):
+    """Looks at each scrape, so that a broken edit shows before the file is next needed."""
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        gauge = GaugeMetricFamily("nodecred_file_broken", "1 while a changed file is unusable.", labels=["file"])
+        # Sorted, so that a file with two readers is broken if it is for either.
+        for file, broken in dict(
+            sorted(each for watched in list(_IN_USE) for each in watched.broken().items())
+        ).items():
+            gauge.add_metric([file], broken)
+        yield gauge
+
+
+_IN_USE: "WeakSet[Watched[Any]]" = WeakSet()
+REGISTRY.register(_BrokenFiles())
 
 
 def write_atomically(
@@ -127,6 +149,8 @@ def make_private_folder(path: Path) -> None:
         path.mkdir(0o700, parents=True, exist_ok=True)
         if path.stat().st_uid != os.geteuid():
             raise SetupError(f"{path} belongs to another user; it must be the daemon's own")
-        path.chmod(0o700)
+        # A folder that is in use may be one that was named by mistake.
+        if not any(path.iterdir()):
+            path.chmod(0o700)
     except OSError as error:
         raise SetupError(f"cannot make {path}: {error.strerror}; choose a folder that this user may write") from None

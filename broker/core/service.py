@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import NoReturn
 
@@ -47,8 +48,10 @@ class Service:
 
     def configure(self, offers: Mapping[str, Offer]) -> None:
         self.offers = offers
-        fingerprints = {offer.fingerprint for offer in offers.values()}
-        self._cache.drop(lambda key: key.fingerprint not in fingerprints)
+        sources = {offer.fingerprint: offer.source for offer in offers.values()}
+        held = {entry.key: entry.credential for entry in self._cache.entries() if entry.credential}
+        self._cache.drop(lambda key: key.fingerprint not in sources)
+        self._cache.drop(lambda key: key in held and sources[key.fingerprint].has_outdated(held[key]))
         self.recheck_streams()
 
     def recheck_streams(self) -> None:
@@ -82,6 +85,7 @@ class Service:
         try:
             last = await self.get(request)
             yield last
+            request = replace(request, recheck=True)
             while not self._settled:
                 woken.clear()
                 entry = self._cache.entry(await self.authorize(request))
@@ -105,7 +109,7 @@ class Service:
     async def authorize(self, request: Request) -> Grant:
         """What the caller would get, with nothing minted."""
         caller = await request.peer.identify()
-        if isinstance(caller, Pod | Stranger):
+        if isinstance(caller, Pod | Stranger) and not request.recheck:
             self._pod_requests.take(caller.key)
         try:
             if request.choose:

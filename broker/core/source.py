@@ -31,6 +31,8 @@ class Request:
     proof: Secret | None = None
     # The `issued_at` of a credential that the caller had and seems to have seen rejected.
     rejected: float | None = None
+    # The daemon looking again on a stream's behalf, which the caller's rate limit does not count.
+    recheck: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,10 @@ class Source(ABC):
     @abstractmethod
     async def mint(self, order: Order) -> Credential:
         """Raises `Refused` for a definite no, and `UpstreamError` for trouble that may pass."""
+
+    def has_outdated(self, credential: Credential) -> bool:
+        """Whether something that was minted before this start or reload is of no use any more."""
+        return False
 
     def upstream_of(self, order: Order) -> str:
         """Tells apart upstreams that callers choose among, so that one's `Retry-After` does not pause the others."""

@@ -11,8 +11,9 @@ from broker.daemon.operator import Operator, Running
 from broker.daemon.process import Job
 from broker.daemon.sockets import Place
 from broker.doors.exec_credential import ExecCredentials
-from broker.doors.grpc import GrpcServer
+from broker.doors.grpc import BROKER, credential_calls
 from broker.doors.grpc_relay import Relay
+from broker.doors.grpc_server import GrpcServer
 from broker.doors.http import SocketHttp
 from broker.doors.image_credential import ImageCredentials
 from broker.doors.listener import Listener
@@ -29,7 +30,8 @@ class Doors:
         self._peers = Peers(lasting.pods, node.runtime)
         logins = PodLogins(service, lasting.pods, lambda: running.assembly.config.node.default_ssh_credential)
         self._relay = Relay[UnixPeer](node.private)
-        self.grpc = GrpcServer(service, self._relay, {"GetPodLogin": logins.call, **operator.calls()})
+        calls = {**credential_calls(service), "GetPodLogin": logins.call, **operator.calls()}
+        self.grpc = GrpcServer(self._relay, BROKER, calls)
         plugin_routes = {
             ("POST", "exec"): ExecCredentials(service, clock).route,
             ("POST", "image"): ImageCredentials(service).route,
@@ -63,7 +65,7 @@ class Doors:
         }
 
     async def close(self) -> None:
-        await self.grpc.stop()
+        await self.grpc.stop(self._lasting.service.wind_down())
         await self._peers.close()
 
     def _signer_documents(self) -> dict[str, Document]:

@@ -1,7 +1,6 @@
 """The issuer: starts, reloads and stops its parts."""
 
 import asyncio
-import signal
 import tempfile
 from collections.abc import Hashable
 from pathlib import Path
@@ -15,7 +14,7 @@ from broker.core import log
 from broker.core.clock import Clock
 from broker.core.errors import BrokerError, SetupError
 from broker.daemon.issuer_port import IssuerPort
-from broker.daemon.process import Job, Jobs
+from broker.daemon.process import Job, Jobs, on_hangup
 from broker.daemon.sockets import Sockets, bound_address
 from broker.daemon.systemd import Notifier
 from broker.doors.grpc_relay import Relay
@@ -70,7 +69,7 @@ class IssuerDaemon:
             "watchdog": notifier.feed_watchdog,
         }
         self._jobs.become(jobs)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
+        on_hangup(self._reload)
         log.info("serving", version=__version__, listen=bound_address(listening), metrics=bound_address(metrics))
         notifier.ready("serving")
         await self._jobs.stop.wait()

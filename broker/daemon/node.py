@@ -2,8 +2,8 @@
 
 import asyncio
 import fcntl
+import gc
 import os
-import signal
 from collections.abc import Callable, Container, Hashable
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from broker.core.store import Store
 from broker.daemon.assembly import Assembly, Lasting
 from broker.daemon.doors import Doors
 from broker.daemon.operator import Operator, Running
-from broker.daemon.process import Job, Jobs
+from broker.daemon.process import Job, Jobs, on_hangup
 from broker.daemon.sockets import Place, Sockets, bound_address
 from broker.daemon.systemd import Notifier
 from broker.sources.signer import Signer
@@ -64,7 +64,7 @@ class NodeDaemon:
         try:
             await self._doors.grpc.start()
             self._apply(self._running.assembly)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
+            on_hangup(self._reload)
             config = self._running.assembly.config
             metrics = self._metrics_address(config)
             log.info(
@@ -122,6 +122,7 @@ class NodeDaemon:
             for key in _NEED_RESTART:
                 if getattr(config.node, key) != getattr(previous.config.node, key):
                     raise SetupError(f"{running.config_file}: node.{key}: a change to this key takes a restart")
+            config.check_files()
             assembly = self._prepare(config, previous)
         except Exception as error:
             if not isinstance(error, BrokerError):
@@ -143,6 +144,8 @@ class NodeDaemon:
         await self._jobs.ended()
         self._sockets.close_all_but(self._places)
         await previous.close(keeping=successor)
+        # Its watched files are reported until they are freed.
+        asyncio.get_running_loop().call_soon(gc.collect)
 
     async def _shut_down(self) -> None:
         log.info("stopping")
@@ -164,6 +167,11 @@ class NodeDaemon:
 def _lock(private_dir: Path) -> None:
     """Held until the process ends. It is not in run_dir, where a pod could take it first."""
     make_private_folder(private_dir)
+    if (names := os.listdir(private_dir)) and "lock" not in names:
+        raise SetupError(
+            f"{private_dir} holds files that are not nodecred's; give node.private_dir a folder of its own"
+        )
+    private_dir.chmod(0o700)
     try:
         fcntl.flock(os.open(private_dir / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

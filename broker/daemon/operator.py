@@ -16,7 +16,8 @@ from broker.core.source import Request
 from broker.core.status import CredentialStatuses, Status
 from broker.daemon.assembly import Assembly, Lasting
 from broker.doctor.findings import failed, failed_with, passed
-from broker.doors.grpc import Call, timestamp
+from broker.doors.grpc import timestamp
+from broker.doors.grpc_server import Call
 from broker.proto import broker_pb2 as pb
 
 
@@ -51,10 +52,10 @@ class Operator:
             "Explain": self._explain,
         }
 
-    async def _operator(self, peer: Peer, call: str) -> Caller:
+    async def _operator(self, peer: Peer) -> Caller:
         caller = await peer.identify()
         if not (isinstance(caller, HostProcess) and caller.uid in (0, os.geteuid())):
-            denial = Denied(f"{call} answers only a host process of root or of the daemon's user; try sudo")
+            denial = Denied("this command answers only a host process of root or of the daemon's user; try sudo")
             self._service.deny(Request("operator", peer), caller, denial)
         return caller
 
@@ -64,7 +65,7 @@ class Operator:
         return pb.WhoAmIResponse(caller=caller.label, credentials=allowed)
 
     async def _status(self, message: pb.GetStatusRequest, peer: Peer) -> pb.GetStatusResponse:
-        await self._operator(peer, "status")
+        await self._operator(peer)
         running = self._running
         return pb.GetStatusResponse(
             version=__version__,
@@ -72,12 +73,13 @@ class Operator:
             config_file=str(running.config_file or ""),
             config_loaded_at=timestamp(running.loaded_at),
             config_error=running.config_error,
+            config_digest=running.assembly.config.digest(),
             credentials=map(_item, self._statuses.all()),
             sinks=map(_item, running.sink_statuses()),
         )
 
     async def _refresh(self, message: pb.RefreshRequest, peer: Peer) -> pb.RefreshResponse:
-        caller, name = await self._operator(peer, "refresh"), NAME.check(message.name, "a credential's name")
+        caller, name = await self._operator(peer), NAME.check(message.name, "a credential's name")
         config = self._running.assembly.config.credentials.get(name)
         if config is None:
             raise BadRequest(f"the config has no credential {name}; nodecred status lists them")
@@ -93,7 +95,7 @@ class Operator:
         return pb.RefreshResponse(dropped=len(dropped), minted=len(grants))
 
     async def _reload_config(self, message: pb.ReloadRequest, peer: Peer) -> pb.ReloadResponse:
-        await self._operator(peer, "reload")
+        await self._operator(peer)
         if self._running.config_file is None:
             raise BadRequest("serve --dev has no config to reload")
         self._reload()
@@ -102,7 +104,7 @@ class Operator:
         return pb.ReloadResponse()
 
     async def _diagnose(self, message: pb.DiagnoseRequest, peer: Peer) -> pb.DiagnoseResponse:
-        await self._operator(peer, "doctor")
+        await self._operator(peer)
         from broker.doctor.checks import node_upstreams
 
         assembly = self._running.assembly
@@ -117,13 +119,13 @@ class Operator:
             )
         for address in self._sockets.not_from_systemd():
             fix = f"add ListenStream={address} with systemctl edit nodecred.socket, and restart both units"
-            yield failed("daemon", f"{address} is not socket-activated, so its callers fail during a restart", fix)
+            yield failed("daemon", f"{address} is not in the socket unit, so callers cannot queue there", fix)
         for status in (*self._statuses.all(), *self._running.sink_statuses()):
             if status.failing:
                 yield failed_with(status.name, status.last_error, "see the other failures, and the daemon's log")
 
     async def _explain(self, message: pb.ExplainRequest, peer: Peer) -> pb.ExplainResponse:
-        await self._operator(peer, "doctor")
+        await self._operator(peer)
         from broker.doctor.explain import explain
 
         caller: HostProcess | Pod | None = HostProcess(message.host.uid, message.host.gid, message.host.unit or None)
@@ -132,6 +134,8 @@ class Operator:
             caller = self._pods.by_name.get((namespace, name))
         if caller is None:
             fix = "run doctor with no options" if self._pods.problem else "ask on its node: kubectl get pod -o wide"
+            if not self._pods.watched:
+                fix = "add [clusters.local], and a pod rule to a credential"
             detail = f"this daemon does not know the pod ({self._pods.problem or 'it is not on this node'})"
             return pb.ExplainResponse(findings=[failed("pod", detail, fix)])
         return pb.ExplainResponse(findings=await explain(self._service.offers, message.credential, caller))

@@ -57,6 +57,12 @@ class Jobs:
             self.stop.set()
 
 
+def on_hangup(reload: Callable[[], None]) -> None:
+    """The command holds SIGHUP back while the process starts. One that came meanwhile arrives now."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+
+
 def run(component: str, main: Callable[[Jobs], Coroutine[Any, Any, None]]) -> int:
     """The exit code."""
 

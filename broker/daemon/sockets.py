@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from broker.core import log
 from broker.core.errors import SetupError
 from broker.core.formats import split_address
 from broker.daemon.systemd import inherited_sockets
@@ -27,7 +28,7 @@ class Sockets:
     def get(self, place: Place) -> socket.socket:
         if place not in self._open:
             try:
-                listening = self._from_systemd(place) or (_unix(place) if isinstance(place, Path) else _tcp(place[1]))
+                listening = self._from_systemd(place) or self._bind(place)
             except OSError as error:
                 where = place if isinstance(place, Path) else f"{place[1]} ({place[0]})"
                 raise SetupError(
@@ -48,7 +49,7 @@ class Sockets:
 
     def not_from_systemd(self) -> list[str]:
         """Under socket activation, the addresses that the unit leaves out: their callers fail during a restart."""
-        own = [place for place, listening in self._open.items() if listening not in self._inherited]
+        own = [place for place in self._open if not self._from_systemd(place)]
         return [str(place) if isinstance(place, Path) else place[1] for place in own] if self._inherited else []
 
     def _from_systemd(self, place: Place) -> socket.socket | None:
@@ -59,6 +60,24 @@ class Sockets:
             elif not isinstance(place, Path) and each.getsockname()[:2] == split_address(place[1]):
                 return each
         return None
+
+    def _bind(self, place: Place) -> socket.socket:
+        if isinstance(place, Path):
+            return _unix(place)
+        try:
+            return _tcp(place[1])
+        except OSError as error:
+            # The socket unit holds this port under another address. That is no reason to stop the kubelet's daemon.
+            free = (
+                each for each in self._inherited if each.family != socket.AF_UNIX and each not in self._open.values()
+            )
+            held = next((each for each in free if each.getsockname()[1] == split_address(place[1])[1]), None)
+            if error.errno != errno.EADDRINUSE or held is None:
+                raise
+            log.warning(
+                "serving the socket unit's address, not the config's", key=place[0], address=bound_address(held)
+            )
+            return held
 
 
 def _unix(path: Path) -> socket.socket:

@@ -17,6 +17,6 @@ def failed(subject: str, detail: str, fix: str) -> Finding:
 def failed_with(subject: str, message: str, fallback_fix: str) -> Finding:
     """From an error's message, which ends with its fix after a semicolon if it knows one."""
     problem, semicolon, fix = message.rpartition("; ")
-    if not semicolon or "nodecred doctor" in fix:
-        return failed(subject, problem or message, fallback_fix)
+    if not semicolon or "nodecred doctor" in message or fix.count(")") > fix.count("("):
+        return failed(subject, message, fallback_fix)
     return failed(subject, problem, fix)

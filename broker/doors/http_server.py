@@ -13,7 +13,6 @@ from aiohttp.http import HttpProcessingError
 
 from broker.core import log
 from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet
-from broker.core.minter import MINT_TIMEOUT
 from broker.doors.listener import P
 
 MAX_LINE_BYTES = 8190
@@ -58,8 +57,11 @@ async def read_body(request: web.BaseRequest) -> bytes:
 
 class _OneConnection(web.Server):
     def __init__(self, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+        self._handle = handle
+        self._answering: web.BaseRequest | None = None
+        self._answered: asyncio.Event | None = None
         super().__init__(
-            handle,
+            self._answer,
             access_log=None,
             logger=_SILENT,
             keepalive_timeout=IDLE_TIMEOUT,
@@ -72,6 +74,23 @@ class _OneConnection(web.Server):
             handler_cancellation=True,
         )
         self.closed = asyncio.Event()
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._answering = request
+        try:
+            return await self._handle(request)
+        finally:
+            self._answering = None
+            if self._answered:
+                self._answered.set()
+
+    async def wind_down(self) -> None:
+        """Waits for our own work on a request, but hardly at all for a client that is slow to send or to read."""
+        self.pre_shutdown()
+        if self._answering and self._answering.content.is_eof():
+            self._answered = asyncio.Event()
+            await self._answered.wait()
+        await self.shutdown(0.25)
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
@@ -117,8 +136,7 @@ class HttpDoor(Generic[P]):
             # A client that has only just connected is about to send its request.
             if not server.requests_count:
                 await server.closes_within(0.5)
-            server.pre_shutdown()
-            await server.shutdown(MINT_TIMEOUT + 1)
+            await server.wind_down()
             raise
         finally:
             transport.abort()

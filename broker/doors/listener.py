@@ -15,8 +15,8 @@ from broker.core.rates import Quota
 
 MAX_CONNECTIONS_PER_USER = 2048
 MAX_CONNECTIONS_PER_POD = 64
-# On each socket. Pods have a total of their own, so that they can never shut the kubelet out.
-MAX_CONNECTIONS = 8192
+# For each group on each socket, so that no group can shut another out.
+MAX_CONNECTIONS = 4096
 _ACCEPTS_PER_TURN = 16
 
 REFUSED = Counter("nodecred_connections_refused", "Connections closed at once because of a limit.", ["door"])
@@ -26,6 +26,10 @@ class Connected(Peer, Protocol):
     @property
     def origin(self) -> str:
         """What its connections are counted under."""
+
+    @property
+    def group(self) -> str:
+        """Root, host users, pods or strangers."""
 
     @property
     def on_host(self) -> bool: ...
@@ -52,7 +56,7 @@ class Listener(Generic[P]):
         self._per_origin = per_origin
         self._socket, self._meet, self._door = listening, meet, door
         self._connections: set[asyncio.Task[None]] = set()
-        self._by_origin, self._by_class = Quota("connections from this caller"), Quota("connections")
+        self._by_origin, self._by_group = Quota("connections from this caller"), Quota("connections")
         self._trouble = asyncio.Event()
 
     async def run(self) -> None:
@@ -94,10 +98,7 @@ class Listener(Generic[P]):
             try:
                 peer = self._meet(connection)
                 most = self._per_origin or (MAX_CONNECTIONS_PER_USER if peer.on_host else MAX_CONNECTIONS_PER_POD)
-                with (
-                    self._by_origin.holding(peer.origin, most),
-                    self._by_class.holding(str(peer.on_host), MAX_CONNECTIONS),
-                ):
+                with self._by_origin.holding(peer.origin, most), self._by_group.holding(peer.group, MAX_CONNECTIONS):
                     await self._door.serve(connection, peer)
             except Limited as error:
                 REFUSED.labels(self._door.name).inc()

@@ -324,11 +324,14 @@ class GetStatusResponse(_message.Message):
     CONFIG_ERROR_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
     SINKS_FIELD_NUMBER: _builtins.int
+    CONFIG_DIGEST_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     node: _builtins.str
     config_file: _builtins.str
     config_error: _builtins.str
     """Why the last reload was turned down, if it was."""
+    config_digest: _builtins.str
+    """Changes with any setting in force."""
     @_builtins.property
     def config_loaded_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -345,10 +348,11 @@ class GetStatusResponse(_message.Message):
         config_error: _builtins.str = ...,
         credentials: _abc.Iterable[Global___ItemStatus] | None = ...,
         sinks: _abc.Iterable[Global___ItemStatus] | None = ...,
+        config_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["config_loaded_at", b"config_loaded_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_error", b"config_error", "config_file", b"config_file", "config_loaded_at", b"config_loaded_at", "credentials", b"credentials", "node", b"node", "sinks", b"sinks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "config_error", b"config_error", "config_file", b"config_file", "config_loaded_at", b"config_loaded_at", "credentials", b"credentials", "node", b"node", "sinks", b"sinks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

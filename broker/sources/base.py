@@ -11,6 +11,7 @@ from broker.core.credential import Credential
 from broker.core.policy import Rule
 from broker.core.settings import Kinded
 from broker.core.source import Source
+from broker.core.tls import watched_context
 from broker.kube.cluster import Cluster
 from broker.sources.signer import Signer
 
@@ -50,7 +51,9 @@ class SourceConfig(Kinded, kw_only=True):
         raise NotImplementedError
 
     def check_files(self) -> None:
-        """Raises `SetupError` for a key or secret file that `build` could not use. It writes nothing."""
+        """Raises `SetupError` for a CA, key or secret file that a mint could not use. It writes nothing."""
+        for ca_file in {upstream.ca_file for upstream in self.upstreams()} - {None}:
+            watched_context(ca_file).get()
 
     def needs_pods(self) -> bool:
         """Whether the daemon must watch this node's pods."""

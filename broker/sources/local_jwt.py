@@ -26,6 +26,9 @@ class LocalJwtSource(Source):
     def __init__(self, config: LocalJwt, context: Context) -> None:
         self._config, self._context = config, context
 
+    def has_outdated(self, credential: Credential) -> bool:
+        return not self._context.signer.has_key_of(credential.token.reveal())
+
     async def mint(self, order: Order) -> Credential:
         config, context = self._config, self._context
         now = int(context.clock.now())

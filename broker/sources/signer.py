@@ -84,6 +84,10 @@ class Signer:
             "id_token_signing_alg_values_supported": [ALGORITHM],
         }
 
+    def has_key_of(self, token: str) -> bool:
+        keys = (self._ring.current, *self._ring.retired) if self._ring else ()
+        return jwt.get_unverified_header(token)["kid"] in {key.id for key in keys}
+
     def load(self) -> None:
         if self._ring or not self.file.exists():
             return

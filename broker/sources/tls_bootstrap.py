@@ -37,6 +37,10 @@ class TlsBootstrap(SourceConfig):
     def build(self, context: Context) -> Source:
         return TlsBootstrapSource(self, context)
 
+    def check_files(self) -> None:
+        super().check_files()
+        self.attest.check_files()
+
     def upstreams(self) -> Iterable[Upstream]:
         return [*(Upstream(f"grpcs://{address}", self.ca_file) for address in self.issuers), *self.attest.upstreams()]
 

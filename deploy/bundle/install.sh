@@ -4,7 +4,7 @@
 # ./install.sh purge     removes those too
 set -eu
 umask 022
-cd "$(dirname "$0")"
+cd -P "$(dirname "$0")"
 
 home=/opt/nodecred
 bin=/usr/local/bin
@@ -19,6 +19,11 @@ fail() { echo "install.sh: $*" >&2; exit 1; }
 booted() { [ -d /run/systemd/system ]; }
 
 unpack() {
+  sha256sum --quiet -c SHA256SUMS || fail "the bundle is damaged; copy it again"
+  [ "$(uname -m)" = "$machine" ] || fail "this bundle is for $machine; build one on this kind of machine"
+  command -v "$python" >/dev/null || fail "this bundle needs $python; install it, or build with this machine's Python"
+  release=$home/releases/$version-$(sha256sum SHA256SUMS | cut -c1-8)
+  [ ! -e "$release/complete" ] || return 0
   rm -rf "$release"
   "$python" -m venv --without-pip "$release"
   "$release/bin/python" -I "$(echo wheels/pip-*.whl)/pip" --isolated install -q --no-index --no-deps \
@@ -27,22 +32,21 @@ unpack() {
     # With no site module and no PYTHON* variables, a shim starts sooner and its caller cannot inject code.
     sed -i "1c#!$release/bin/python -IS\nimport sys; sys.path.append('$release/lib/$python/site-packages')" "$release/bin/$shim"
   done
-  cp -r docs monitoring systemd install.sh "$release/"
+  cp -r docs monitoring systemd config.example.toml release install.sh "$release/"
   touch "$release/complete"
 }
 
 install_release() {
   . ./release
-  sha256sum --quiet -c SHA256SUMS || fail "the bundle is damaged; copy it again"
-  [ "$(uname -m)" = "$machine" ] || fail "this bundle is for $machine; build one on this kind of machine"
-  command -v "$python" >/dev/null || fail "this bundle needs $python; install it, or build with this machine's Python"
-  release=$home/releases/$version-$(sha256sum SHA256SUMS | cut -c1-8)
-  [ -e "$release/complete" ] || unpack
+  # The copy of this script in an installed release switches back to that release.
+  release=$(pwd -P)
+  [ -e complete ] || unpack
   for file in $config /etc/nodecred/issuer.toml; do
     [ ! -e "$file" ] || "$release/bin/nodecred" check-config "$file" || fail "nothing was switched; correct $file first"
   done
 
-  previous=$(readlink $home/current || true)
+  before=$(readlink $home/current || true)
+  [ -z "$before" ] || [ "$before" = "$release" ] || ln -sfn "$before" $home/previous
   ln -sfn "$release" $home/next
   mv -T $home/next $home/current
   mkdir -p $bin /etc/nodecred "$(dirname $completion)"
@@ -53,15 +57,20 @@ install_release() {
   install -m 644 config.example.toml /etc/nodecred/
   $bin/nodecred completion bash >$completion
 
-  [ ! -e $config ] || systemctl -q enable nodecred.socket nodecred.service
+  # After the first time, whether it runs is the operator's choice.
+  restart=try-restart
+  if [ -z "$before" ] && [ -e $config ]; then
+    systemctl -q enable nodecred.socket nodecred.service
+    restart=restart
+  fi
   if booted; then
     systemctl daemon-reload
     # The socket unit stays up, so callers queue.
-    [ ! -e $config ] || systemctl restart nodecred.service
+    systemctl $restart nodecred.service
     systemctl try-restart nodecred-issuer.service
   fi
   for old in "$home"/releases/*; do
-    [ "$old" = "$release" ] || [ "$old" = "$previous" ] || rm -rf "$old"
+    [ "$old" = "$release" ] || [ "$old" = "$(readlink $home/previous)" ] || rm -rf "$old"
   done
   echo "Installed nodecred $version."
   [ -e $config ] || echo "Write $config (see config.example.toml beside it), then: systemctl enable --now nodecred"

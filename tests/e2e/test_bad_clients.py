@@ -1,13 +1,16 @@
 """Each bad client gets a clear refusal, and the daemon goes on serving the others."""
 
+import asyncio
 import contextlib
 import random
+import signal
 import socket
+from collections import Counter
 
 import grpc
 import pytest
 
-from broker.doors import grpc as grpc_door
+from broker.doors import grpc_server as grpc_door
 from broker.doors import http_server, listener
 from tests.lab.load import allow_many_descriptors
 from tests.lab.processes import wait_for
@@ -153,3 +156,35 @@ def test_one_callers_connections_are_limited(daemon, door, most):
         assert f"the limit is {most} at once".encode() in read_to_the_end(connect(daemon, door))
         if door == "http.sock":
             assert f"the limit is {most}" in daemon.shim("nodecred-exec", "a", check=False).stderr
+
+
+async def test_one_callers_grpc_calls_are_limited_and_those_that_send_nothing_end(daemon):
+    methods = ["nodecred.v1.Broker/GetCredential", "grpc.health.v1.Health/Watch"]
+    methods += ["nodecred.v1.Broker/WatchCredential", "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]
+    most, each_channel = grpc_door.MAX_CALLS_PER_USER, grpc_door.MAX_CALLS_PER_CONNECTION
+    async with contextlib.AsyncExitStack() as stack:
+        calls = []
+        for _ in range(most // each_channel + 1):
+            channel = grpc.aio.insecure_channel(
+                f"unix:{daemon.run_dir}/broker.sock", [("grpc.use_local_subchannel_pool", 1)]
+            )
+            await stack.enter_async_context(channel)
+            calls += [channel.stream_stream(f"/{methods[number % 4]}")() for number in range(each_channel)]
+        endings = Counter(await asyncio.gather(*(call.details() for call in calls)))
+    assert endings == {
+        "the request did not arrive within 10 s": most,
+        f"too many calls from this caller: the limit is {most} at once": each_channel,
+    }
+
+
+def test_a_client_that_does_not_read_or_send_cannot_hold_a_stop_up(folder):
+    with Daemon(folder, {"a": local_jwt()}) as daemon:
+        deaf, slow = connect(daemon, "http.sock"), connect(daemon, "http.sock")
+        slow.sendall(b"POST /v1/exec/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{")
+        deaf.settimeout(1)
+        with contextlib.suppress(TimeoutError):
+            deaf.sendall(b"GET /v1/credentials/a HTTP/1.1\r\nHost: x\r\n\r\n" * 100_000)
+        daemon.signal(signal.SIGTERM)
+        # Had the daemon waited for the body, it would have said that the time was up.
+        assert read_to_the_end(slow) == b"" and daemon.wait(20) == 0
+        deaf.close()

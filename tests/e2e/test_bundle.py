@@ -40,11 +40,16 @@ def test_install_upgrade_and_removal(folder):
         config.write_text(good)
 
         with steady_callers(machine, "a") as calls:
-            for bundle, version in ((new, "0.0.2"), (old, "0.0.1")):
-                machine.run(bundle / "install.sh")
+            for bundle, version in ((new, "0.0.2"), (new, "0.0.2"), ("/opt/nodecred/previous", "0.0.1")):
+                machine.run(f"{bundle}/install.sh")
                 assert json.loads(machine.run("nodecred", "status", "--json").stdout)["version"] == version
                 assert machine.run("nodecred", "get", "a").stdout == token
         assert [set(lines) for lines in calls.values()] == [{"ok"}, {"ok"}], calls
+
+        machine.systemctl("disable", "--now", "nodecred", "nodecred.socket")
+        machine.run(new / "install.sh")
+        assert not machine.is_active("nodecred")
+        machine.systemctl("enable", "--now", "nodecred")
 
         machine.run("/opt/nodecred/current/install.sh", "remove")
         assert not machine.is_active("nodecred.socket")

@@ -77,6 +77,13 @@ def test_a_bad_config(daemon):
     assert_one(failures(daemon), "config: ", "did you mean node?")
 
 
+def test_a_config_that_the_daemon_does_not_run_has_its_own_upstreams_checked(daemon, folder):
+    daemon.config["credentials"]["boot"]["issuers"] = ["127.0.0.1:1"]
+    assert_one(failures(daemon, "--config", write_toml(folder / "next.toml", daemon.config)), ":1 cannot be reached")
+    write_toml(daemon.config_file, daemon.config)
+    assert "systemctl reload" in failures(daemon)[0]
+
+
 def test_wrong_permissions(daemon):
     key = daemon.config["credentials"]["boot"]["attest"]["key_file"]
     signing_keys = daemon.config["node"]["state_dir"] / "jwt-keys.json"

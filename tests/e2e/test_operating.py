@@ -5,14 +5,16 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import requests
 
 from broker.client import NodecredError
+from tests.lab import pki
 from tests.lab.cluster import unique
 from tests.lab.processes import free_port, run, wait_for
-from tests.lab.product import BIN, ME, Daemon, local_jwt
+from tests.lab.product import BIN, ME, Daemon, host_key, local_jwt
 from tests.lab.tools import needs_root
 
 RELOAD_OK = "nodecred_config_last_reload_successful"
@@ -124,6 +126,40 @@ def test_sigterm_finishes_the_requests_in_flight(team, cluster):
             cluster.api_server.signal(signal.SIGCONT)
         assert over_http.result()[0] == 200 and over_grpc.result().token
     assert team.wait() == 0
+
+
+def test_a_token_whose_signing_key_is_gone_does_not_outlive_a_restart(daemon):
+    before = daemon.get("kept")
+    (daemon.config["node"]["state_dir"] / "jwt-keys.json").unlink()
+    assert daemon.restart().get("kept") != before
+
+
+def test_a_sighup_during_the_start_is_a_reload(folder):
+    daemon = Daemon(folder, {"a": local_jwt()}).start(ready=None)
+    with daemon:
+        daemon.wait_for(lambda: "cygrpc" in Path(f"/proc/{daemon.pid}/maps").read_text(), "the imports")
+        daemon.signal(signal.SIGHUP)
+        daemon.wait_for(lambda: daemon.events("reloaded the config"), "the reload")
+
+
+def test_a_key_or_ca_that_cannot_work_fails_the_check_and_the_reload(daemon, folder):
+    key, ca = host_key(folder), pki.Authority(folder).cert_file
+    for key_file, ca_file, problem in ((f"{key}.pub", ca, "is it the .pub file"), (key, key, "no PEM certificate")):
+        attest = {"kind": "ssh-host-key", "key_file": key_file}
+        boot = {"kind": "tls-bootstrap", "issuers": ["127.0.0.1:1"], "ca_file": ca_file, "attest": attest}
+        daemon.config["credentials"]["boot"] = boot
+        assert not daemon.reload() and problem in daemon.cli("check-config", daemon.config_file, check=False).stderr
+
+
+def test_a_private_dir_that_is_someone_elses_folder_is_refused_untouched(folder):
+    daemon = Daemon(folder, node={"private_dir": folder}).start(ready=None)
+    assert daemon.wait() == 2 and "a folder of its own" in daemon.log() and folder.stat().st_mode & 0o777 == 0o755
+
+
+def test_a_stream_gives_up_on_a_frozen_daemon(daemon):
+    daemon.signal(signal.SIGSTOP)
+    with daemon.client(0.3) as client, pytest.raises(NodecredError, match="no answer"):
+        next(client.watch("kept"))
 
 
 def test_whoami_and_refresh(daemon):

@@ -117,6 +117,13 @@ def test_the_watchdog_replaces_a_frozen_daemon_while_its_caller_waits(machine):
     assert machine.show("nodecred", "MainPID") != pid and "Watchdog timeout" in machine.journal("nodecred")
 
 
+def test_a_metrics_address_or_a_folder_that_the_units_lack_does_not_stop_the_daemon(machine, config):
+    configure(machine, {**config, "node": {"name": NAME, "metrics": "0.0.0.0:9737"}})
+    machine.install_unit(UNITS / "optional/nodecred.service.d/files.conf")
+    machine.systemctl("restart", "nodecred")
+    assert "add ListenStream=0.0.0.0:9737" in machine.run("nodecred", "doctor", check=False).stdout
+
+
 def test_the_drop_ins_let_the_other_features_work(machine, config, cluster):
     node = cluster.node_certificate(NAME)
     pem = machine.write("/etc/kubernetes/kubelet.pem", node.cert_file.read_text() + node.key_file.read_text(), 0o600)

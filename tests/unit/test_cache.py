@@ -296,6 +296,17 @@ async def test_a_tightened_rule_applies_to_open_streams_and_requests_in_flight(r
             await waiting
 
 
+async def test_news_of_other_pods_does_not_use_up_a_watching_pods_rate(rig):
+    stream = rig.service.watch(rig.request(caller=pod("p")))
+    await anext(stream)
+    renewal = asyncio.ensure_future(anext(stream))
+    for _ in range(service.POD_REQUESTS_AT_ONCE):
+        rig.service.recheck_streams()
+        await settle()
+    assert not renewal.done() and await rig.get(caller=pod("p"))
+    renewal.cancel()
+
+
 async def test_watches_are_limited_for_each_caller(rig):
     streams = [rig.service.watch(rig.request()) for _ in range(service.MAX_WATCHES_PER_CALLER + 2)]
     for stream in streams[:-2]:

@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import jsonschema
@@ -64,6 +65,8 @@ def read(tmp_path):
         ('[node]\nmetrics = "x:99999"', "node.metrics: must be a host and port"),
         ('[node]\nrun_dir = "r"\nprivate_dir = "r/p"', "node.private_dir: must lie outside run_dir"),
         ('[node]\nrun_dir = "a\\u0000"', "node.run_dir: must be a path"),
+        (f'[node]\nrun_dir = "/{"r" * 100}"', "too long a path for sockets"),
+        ("# nothing\n", "is empty"),
         ("[node\n", "is not valid TOML"),
         ("x = " + "[" * 5000, "is not valid TOML"),
         (JWT.encode("utf-16"), "save it as UTF-8"),
@@ -166,4 +169,5 @@ def test_any_table_is_a_config_or_a_setup_error(tmp_path_factory, table):
 def test_the_schema_rejects_what_the_reader_rejects(text):
     validator = jsonschema.Draft202012Validator(json_schema(NodeConfig))
     validator.check_schema(validator.schema)
+    assert not re.search(r"\(\?[iP]", str(validator.schema)), "editors' JavaScript has no such groups"
     assert validator.is_valid(tomllib.loads(JWT)) and not validator.is_valid(tomllib.loads(text))

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
+from prometheus_client import REGISTRY
 
 from broker.core.errors import SetupError, printable
-from broker.core.files import BROKEN, MAX_FILE_BYTES, Watched, read_bytes, read_secret
+from broker.core.files import MAX_FILE_BYTES, Watched, read_bytes, read_secret
 
 
 def in_place(folder, text):
@@ -33,10 +36,15 @@ def test_a_file_is_picked_up_however_it_is_replaced(tmp_path, replace):
 def test_a_broken_edit_keeps_the_last_good_version_and_says_so_once(tmp_path, capsys):
     path = tmp_path / "secret"
     watched = Watched(lambda: read_secret(path).reveal(), path)
+    is_broken = partial(REGISTRY.get_sample_value, "nodecred_file_broken", {"file": str(path)})
+    path.write_text("first")
+    watched.get()
     for text, served, broken in (("good", "good", 0), ("", "good", 1), ("", "good", 1), ("better", "better", 0)):
         path.write_text(text)
-        assert (watched.get(), BROKEN.labels(path)._value.get()) == (served, broken)
+        assert (is_broken(), watched.get()) == (broken, served)
     assert capsys.readouterr().err.count("keeping the last good version") == 1
+    watched = None
+    assert is_broken() is None
 
 
 @pytest.mark.parametrize("saved", [b"s3cret", b"s3cret\n", b"\xef\xbb\xbfs3cret\r\n", b" s3cret \n\n"])

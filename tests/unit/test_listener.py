@@ -9,8 +9,9 @@ import grpc
 import pytest
 from aiohttp import web
 
-from broker.doors import grpc as grpc_door
+from broker.doors import grpc_server as grpc_door
 from broker.doors import http_server, listener
+from broker.doors.grpc import BROKER, credential_calls
 from broker.doors.grpc_relay import Relay
 from broker.proto import broker_pb2, broker_pb2_grpc
 from tests.lab.rig import ROOT, FakePeer, Rig
@@ -41,7 +42,7 @@ async def greet(path):
 
 async def test_pods_together_cannot_take_the_hosts_connections(folder, monkeypatch):
     monkeypatch.setattr(listener, "MAX_CONNECTIONS", 3)
-    peers = iter([SimpleNamespace(origin=str(number), on_host=number == 4) for number in range(5)])
+    peers = iter([SimpleNamespace(origin=str(n), on_host=False, group=group) for n, group in enumerate("ppppr")])
     async with listening(folder / "s", Hello(), lambda connection: next(peers)):
         replies = [await greet(folder / "s") for _ in range(5)]
     assert [reply[9:12] for reply, *_ in replies] == [b"200", b"200", b"200", b"429", b"200"]
@@ -50,7 +51,9 @@ async def test_pods_together_cannot_take_the_hosts_connections(folder, monkeypat
 
 async def test_a_kept_alive_connection_that_goes_quiet_is_closed(folder, monkeypatch):
     monkeypatch.setattr(http_server, "IDLE_TIMEOUT", 0.2)
-    async with listening(folder / "s", Hello(), lambda connection: SimpleNamespace(origin="", on_host=True)):
+    async with listening(
+        folder / "s", Hello(), lambda connection: SimpleNamespace(origin="", on_host=True, group="root")
+    ):
         reply, reader, _writer = await greet(folder / "s")
         assert reply.endswith(b"hello") and await asyncio.wait_for(reader.read(), 30) == b""
 
@@ -60,15 +63,15 @@ def serving_grpc(folder):
     @contextlib.asynccontextmanager
     async def serve():
         rig, relay, peer = Rig(folder), Relay(folder), FakePeer(ROOT)
-        peer.origin, peer.on_host = "", True
-        server = grpc_door.GrpcServer(rig.service, relay, {})
+        peer.origin, peer.on_host, peer.group = "", True, "root"
+        server = grpc_door.GrpcServer(relay, BROKER, credential_calls(rig.service))
         await server.start()
         async with (
             listening(folder / "s", relay, lambda _: peer),
             grpc.aio.insecure_channel(f"unix:{folder}/s") as channel,
         ):
             yield channel
-            await server.stop()
+            await server.stop(rig.service.wind_down())
 
     return serve
 

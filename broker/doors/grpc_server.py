@@ -1,0 +1,159 @@
+"""gRPC behind the relay: every call, standard health and reflection too, has a peer, limits and the same errors."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from broker.callers.peers import UnixPeer
+from broker.core import log
+from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet, SetupError, UpstreamError
+from broker.core.minter import MINT_TIMEOUT
+from broker.core.rates import Quota
+from broker.doors.grpc_relay import Relay
+from broker.doors.http_server import REQUEST_TIMEOUT
+
+MAX_MESSAGE_BYTES = 64 * 1024
+MAX_CALLS_PER_CONNECTION = 256
+MAX_CALLS_PER_USER, MAX_CALLS_PER_POD = 2048, 256
+IDLE_TIMEOUT = 300
+
+CODES: dict[type[BrokerError], grpc.StatusCode] = {
+    BadRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Denied: grpc.StatusCode.PERMISSION_DENIED,
+    Limited: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NotYet: grpc.StatusCode.UNAVAILABLE,
+    UpstreamError: grpc.StatusCode.UNAVAILABLE,
+}
+_HEALTH: Any = health_pb2.DESCRIPTOR.services_by_name["Health"]
+_REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+
+# From a request and its peer to the reply, or for a streaming method to an async generator of replies.
+Call = Callable[[Any, UnixPeer], Any]
+_Behaviour = Callable[[Any, UnixPeer, Any], Awaitable[Any]]
+
+
+class GrpcServer:
+    def __init__(self, relay: Relay[UnixPeer], service: ServiceDescriptor, calls: Mapping[str, Call]) -> None:
+        self._relay, self._calls = relay, Quota("calls from this caller")
+        self._server = grpc.aio.server(
+            options=[
+                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+                ("grpc.max_concurrent_streams", MAX_CALLS_PER_CONNECTION),
+                ("grpc.server_handshake_timeout_ms", int(REQUEST_TIMEOUT * 1000)),
+                ("grpc.max_connection_idle_ms", IDLE_TIMEOUT * 1000),
+                # Bandwidth probing pings after each burst of calls, which buys nothing on a local socket.
+                ("grpc.http2.bdp_probe", 0),
+            ]
+        )
+        self._health, self._healthy = health.aio.HealthServicer(), ("", service.full_name)
+        self._reflection: Any = reflection.aio.ReflectionServicer(
+            [each.full_name for each in (service, _HEALTH, _REFLECTION)]
+        )
+        self._add(service, {name: _behaviour(service.methods_by_name[name], call) for name, call in calls.items()})
+        self._add(_HEALTH, {"Check": self._check_health, "Watch": self._watch_health})
+        self._add(_REFLECTION, {"ServerReflectionInfo": self._reflect})
+
+    async def start(self) -> None:
+        try:
+            self._server.add_insecure_port(f"unix:{quote(str(self._relay.backend))}")
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {self._relay.backend}; is private_dir's path too long?") from None
+        for name in self._healthy:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def stop(self, calls_done: Awaitable[None]) -> None:
+        await self._health.enter_graceful_shutdown()
+        # This turns new calls away, and would wait out its whole grace for a stalled client.
+        draining = asyncio.ensure_future(self._server.stop(MINT_TIMEOUT))
+        await calls_done
+        await asyncio.wait([draining], timeout=0.5)
+        await self._server.stop(0)
+        await draining
+
+    def _add(self, service: ServiceDescriptor, behaviours: Mapping[str, _Behaviour]) -> None:
+        handlers = {name: self._handler(service.methods_by_name[name], each) for name, each in behaviours.items()}
+        self._server.add_registered_method_handlers(service.full_name, handlers)
+
+    def _handler(self, method: MethodDescriptor, behaviour: _Behaviour) -> Any:
+        """To grpcio each takes a stream of requests, or it would wait for the request, unseen and for ever."""
+        request_type = GetMessageClass(method.input_type)
+
+        async def handle(requests: object, context: Any) -> Any:
+            try:
+                peer = self._relay.peer(context.peer())
+                self._calls.take(origin := peer.origin, MAX_CALLS_PER_USER if peer.on_host else MAX_CALLS_PER_POD)
+                try:
+                    return await behaviour(await _read(context, request_type), peer, context)
+                finally:
+                    self._calls.give_back(origin)
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                raise  # The call has ended.
+            except Exception as error:
+                await _fail(context, error)
+
+        make = (
+            grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
+        )
+        return make(handle, None, GetMessageClass(method.output_type).SerializeToString)
+
+    async def _check_health(self, request: Any, peer: UnixPeer, context: Any) -> Any:
+        return await self._health.Check(request, context)
+
+    async def _watch_health(self, request: Any, peer: UnixPeer, context: Any) -> None:
+        # The library keeps each name that it is asked about.
+        if request.service not in self._healthy:
+            request.service = "unknown"
+        await self._health.Watch(request, context)
+
+    async def _reflect(self, first: Any, peer: UnixPeer, context: Any) -> None:
+        async def requests() -> Any:
+            yield first
+            while (data := await context.read()) is not grpc.aio.EOF:
+                yield _parse(type(first), data)
+
+        async for reply in self._reflection.ServerReflectionInfo(requests(), context):
+            await context.write(reply)
+
+
+def _behaviour(method: MethodDescriptor, call: Call) -> _Behaviour:
+    async def streaming(request: Any, peer: UnixPeer, context: Any) -> None:
+        async with aclosing(call(request, peer)) as replies:
+            async for reply in replies:
+                await context.write(reply)
+
+    return streaming if method.server_streaming else lambda request, peer, context: call(request, peer)
+
+
+async def _read(context: Any, request_type: Any) -> Any:
+    try:
+        async with asyncio.timeout(REQUEST_TIMEOUT):
+            return _parse(request_type, await context.read())
+    except TimeoutError:
+        raise BadRequest(f"the request did not arrive within {REQUEST_TIMEOUT:g} s") from None
+
+
+def _parse(request_type: Any, data: object) -> Any:
+    try:
+        return request_type.FromString(data)
+    except (DecodeError, TypeError):
+        raise BadRequest(f"the request is not a {request_type.DESCRIPTOR.full_name}") from None
+
+
+async def _fail(context: Any, error: Exception) -> None:
+    if isinstance(error, BrokerError):
+        codes = (code for kind, code in CODES.items() if isinstance(error, kind))
+        code, known = next(codes, grpc.StatusCode.FAILED_PRECONDITION), error
+    else:
+        log.unexpected(error, door="grpc")
+        code, known = grpc.StatusCode.INTERNAL, BrokerError("the daemon failed unexpectedly; see its log")
+    await context.abort(code, known.message, (("nodecred-error", known.result),))
