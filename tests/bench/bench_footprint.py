@@ -1,7 +1,9 @@
 """Memory and idle CPU with every source and 250 pods, and how time and memory grow to 2,500."""
 
-import statistics
+import contextlib
+import itertools
 import time
+from functools import partial
 
 from tests.bench import peers
 from tests.bench.harness import Row, cpu_seconds, interleaved, resident_mib
@@ -9,59 +11,66 @@ from tests.lab.busy_node import BusyNode
 from tests.lab.simulated_pods import settled
 
 USUAL, TENFOLD = 250, 2500
-IDLE_ROUNDS, IDLE_SECONDS = 5, 12
+ROUNDS, IDLE_ROUNDS, IDLE_SECONDS = 9, 5, 10
+
+
+class Fleet:
+    """A daemon that has used each of its sources, and pods that each hold an Azure and a Google token."""
+
+    def __init__(self, busy, size):
+        self._busy, self._numbers, self.pid = busy, itertools.count(), busy.daemon.pid
+        for name in ("boot", "jwt", "account", "acr", "agent", "baked"):
+            busy.daemon.get(name)
+        busy.daemon.get("gar", registry="gcr.io")
+        self._pods = [self._start_pod()]
+        assert busy.daemon.http(f"/v1/pods/{self._pods[0]}/login")[0] == 200
+        before = resident_mib(self.pid)
+        self._pods += [self._start_pod() for _ in range(size - 1)]
+        self.added_mib = resident_mib(self.pid) - before
+
+    def hit_ms(self):
+        return self._cpu_ms(lambda number: self._ask(self._pods[number].azure_token), USUAL)
+
+    def new_pod_ms(self):
+        return self._cpu_ms(lambda _: self._busy.node.stop_pod(self._start_pod()), 10)
+
+    def idle_percent(self):
+        return self._cpu_ms(lambda _: time.sleep(1), IDLE_SECONDS) / 10
+
+    def _cpu_ms(self, work, times):
+        before = cpu_seconds(self.pid)
+        for number in range(times):
+            work(number)
+        return 1000 * (cpu_seconds(self.pid) - before) / times
+
+    def _start_pod(self):
+        pod = self._busy.start_pod(f"app-{next(self._numbers)}")
+        self._ask(pod.azure_token)
+        self._ask(pod.google)
+        return pod
+
+    @staticmethod
+    def _ask(call):
+        assert settled(call)[0] == 200
 
 
 def measure(folder):
-    with BusyNode(folder) as busy, peers.vault_proxy(folder / "vault") as (proxy, vault_load):
-        daemon, pods = busy.daemon, []
-
-        def grow_to(count):
-            """The daemon's CPU milliseconds for each new pod."""
-            before, more = cpu_seconds(daemon.pid), count - len(pods)
-            for _ in range(more):
-                pods.append(pod := busy.start_pod(f"app-{len(pods)}"))
-                assert settled(pod.azure_token)[0] == settled(pod.google)[0] == 200
-            return 1000 * (cpu_seconds(daemon.pid) - before) / more
-
-        def hit_cost():
-            before = cpu_seconds(daemon.pid)
-            assert {pod.azure_token()[0] for pod in pods[:USUAL]} == {200}
-            return 1000 * (cpu_seconds(daemon.pid) - before) / USUAL
-
-        def idle_percent():
-            before = cpu_seconds(daemon.pid)
-            time.sleep(IDLE_SECONDS)
-            return 100 * (cpu_seconds(daemon.pid) - before) / IDLE_SECONDS
-
-        for name in ("boot", "jwt", "account", "acr", "agent", "baked"):
-            daemon.get(name)
-        daemon.get("gar", registry="gcr.io")
-        grow_to(1)
-        assert daemon.http(f"/v1/pods/{pods[0].namespace}/{pods[0].name}/login")[0] == 200
-        base = resident_mib(daemon.pid)
-        usual_start, usual_hits = grow_to(USUAL), [hit_cost() for _ in range(5)]
-        vault_load(24_000)
-        ours, theirs = interleaved(3, lambda: resident_mib(daemon.pid), lambda: resident_mib(proxy.pid))
+    with contextlib.ExitStack() as stack:
+        usual = Fleet(stack.enter_context(BusyNode(folder / "a")), USUAL)
+        with peers.vault_proxy(folder / "vault") as (proxy, vault_load):
+            usual.hit_ms(), vault_load(24_000)
+            ours, theirs = interleaved(3, lambda: resident_mib(usual.pid), lambda: resident_mib(proxy.pid))
         yield Row(
             "Resident memory, every source and 250 pods", "MiB", ours, "Vault Proxy", theirs, at_most=0.5, aim=0.4
         )
-        yield Row(
-            "Idle CPU, 250 pods", "% of a core", [idle_percent() for _ in range(IDLE_ROUNDS)], at_most=0.5, aim=0.1
-        )
+        idle = [usual.idle_percent() for _ in range(IDLE_ROUNDS)]
+        yield Row("Idle CPU, 250 pods", "% of a core", idle, at_most=0.5, aim=0.1)
 
-        tenfold_start, at_usual = grow_to(TENFOLD), "with 250 pods"
-        yield Row(
-            "CPU to take on a pod, up to 2,500 pods", "ms", [tenfold_start], at_usual, [usual_start], at_most=1.25
-        )
-        yield Row(
-            "CPU for a cache hit, with 2,500 pods",
-            "ms",
-            [hit_cost() for _ in range(5)],
-            at_usual,
-            usual_hits,
-            at_most=1.25,
-        )
-        added = resident_mib(daemon.pid) - base, statistics.median(ours) - base
-        yield Row("Memory that 2,500 pods add", "MiB", [added[0]], at_usual, [added[1]], at_most=10)
-        yield Row("Idle CPU, 2,500 pods", "% of a core", [idle_percent()], at_most=5)
+        tenfold, peer = Fleet(stack.enter_context(BusyNode(folder / "b")), TENFOLD), "with 250 pods"
+        yield Row("Memory that 2,500 pods add", "MiB", [tenfold.added_mib], peer, [usual.added_mib], at_most=10)
+        for work, cost in (("a cache hit", Fleet.hit_ms), ("a pod's start and end", Fleet.new_pod_ms)):
+            large, small = interleaved(ROUNDS, partial(cost, tenfold), partial(cost, usual))
+            # One piece of work should cost the same at either size. The quarter is for noise.
+            yield Row(f"CPU for {work}, with 2,500 pods", "ms", large, peer, small, at_most=1.25)
+        large, small = interleaved(2, tenfold.idle_percent, usual.idle_percent)
+        yield Row("Idle CPU, 2,500 pods", "% of a core", large, peer, small, at_most=10)
