@@ -31,7 +31,7 @@ def test_a_node_joins_with_no_static_token_and_its_pods_are_not_root_on_the_host
         assert "token" not in bootstrap.read_text()
         node.join(bootstrap_kubeconfig=bootstrap)
 
-        (csr,) = (each for each in cluster.get(CSRS)["items"] if name in json.dumps(each["status"]["conditions"]))
+        (csr,) = (each for each in cluster.get(CSRS)["items"] if name in json.dumps(each["status"].get("conditions")))
         assert csr["status"]["conditions"][0]["reason"] == "NodecredApproved"
 
         # It waits first, so that the kubelet sees it run.

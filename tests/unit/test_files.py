@@ -42,7 +42,7 @@ def test_a_broken_edit_keeps_the_last_good_version_and_says_so_once(tmp_path, ca
     for text, served, broken in (("good", "good", 0), ("", "good", 1), ("", "good", 1), ("better", "better", 0)):
         path.write_text(text)
         assert (is_broken(), watched.get()) == (broken, served)
-    assert capsys.readouterr().err.count("keeping the last good version") == 1
+    assert capsys.readouterr().err.count(f'version of a file", "file": "{path}"') == 1
     watched = None
     assert is_broken() is None
 
