@@ -1,7 +1,7 @@
 """This node's pods, watched with the kubelet's own identity."""
 
 import asyncio
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -25,10 +25,10 @@ class Pods:
         self,
         node_name: str,
         store: Store[Pod],
-        on_gone: Callable[[Container[str]], None],
+        on_gone: Callable[[str], None],
         on_relabel: Callable[[], None],
     ) -> None:
-        """`on_gone` gets the UIDs of the pods that remain."""
+        """`on_gone` gets a pod's UID."""
         self._node_name, self._store = node_name, store
         self._on_gone, self._on_relabel = on_gone, on_relabel
         self._watch: Watch[PodObject] | None = None
@@ -74,7 +74,6 @@ class Pods:
             self._remove(uid)
         for item in items:
             self.changed(item)
-        self._on_gone(self.by_uid)
 
     def changed(self, item: PodObject) -> None:
         pod, before = item.to_pod(), self.by_uid.get(item.metadata.uid)
@@ -90,7 +89,6 @@ class Pods:
 
     def deleted(self, item: PodObject) -> None:
         self._remove(item.metadata.uid)
-        self._on_gone(self.by_uid)
 
     def _annotate(self, uid: str, annotations: Mapping[str, str]) -> None:
         if (pod := self.by_uid.get(uid)) and pod.account_annotations != annotations:
@@ -115,4 +113,5 @@ class Pods:
     def _remove(self, uid: str) -> None:
         self._unindex(uid)
         self._store.remove(uid)
+        self._on_gone(uid)
         self.accounts.forget(uid)

@@ -56,6 +56,10 @@ class Cache:
         for key in [key for key in self._entries.all if doomed(key)]:
             self._entries.discard(key)
 
+    def drop_pod(self, uid: str) -> None:
+        for key in list(self._entries.by_owner.get(uid, ())):
+            self._entries.discard(key)
+
     def renew_due(self) -> None:
         self._entries.expire()
         now, monotonic = self._time()
@@ -86,9 +90,8 @@ class Cache:
             self._entries.add(entry)
         except Limited:
             # The kubelet asks on behalf of any pod's author, whose junk must not use its quota up.
-            failed = (
-                each for each in self.entries() if each.owner == entry.owner and each.error and not each.credential
-            )
+            owned = (self._entries.all[key] for key in self._entries.by_owner[entry.owner])
+            failed = (each for each in owned if each.error and not each.credential)
             if not isinstance(caller, HostProcess) or not (junk := next(failed, None)):
                 raise
             self._entries.discard(junk.key)

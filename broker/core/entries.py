@@ -10,8 +10,7 @@ from cachetools import TLRUCache
 
 from broker.core.clock import Clock
 from broker.core.credential import Credential, Secret
-from broker.core.errors import BrokerError
-from broker.core.rates import Quota
+from broker.core.errors import BrokerError, Limited
 from broker.core.source import Grant, Key
 from broker.core.store import Store
 from broker.core.timing import is_servable, serve_until
@@ -81,7 +80,7 @@ class Entries(TLRUCache[Key, Entry]):
     def __init__(self, clock: Clock, store: Store[Saved], maxsize: int = MAX_ENTRIES) -> None:
         super().__init__(maxsize, _leaves_at, clock.now)
         self._store = store
-        self._quota = Quota("different credentials and scopes for one caller")
+        self.by_owner: dict[str, set[Key]] = {}
         # For looking at every entry without that counting as use.
         self.all: dict[Key, Entry] = {}
         for saved in store.load():
@@ -90,7 +89,10 @@ class Entries(TLRUCache[Key, Entry]):
     def add(self, entry: Entry) -> None:
         self.expire()
         if entry.owner:
-            self._quota.take(entry.owner, MAX_ENTRIES_PER_OWNER)
+            owned = self.by_owner.setdefault(entry.owner, set())
+            if len(owned) >= MAX_ENTRIES_PER_OWNER:
+                raise Limited(f"too many credentials and scopes for one caller: the limit is {MAX_ENTRIES_PER_OWNER}")
+            owned.add(entry.key)
         self[entry.key] = self.all[entry.key] = entry
 
     def keep(self, entry: Entry) -> None:
@@ -129,7 +131,9 @@ class Entries(TLRUCache[Key, Entry]):
     def _forget(self, key: Key) -> None:
         if entry := self.all.pop(key, None):
             if entry.owner:
-                self._quota.give_back(entry.owner)
+                self.by_owner[entry.owner].remove(key)
+                if not self.by_owner[entry.owner]:
+                    del self.by_owner[entry.owner]
             self._store.remove(key)
             entry.wake_watchers()
 

@@ -4,7 +4,7 @@ import asyncio
 import fcntl
 import gc
 import os
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
 
@@ -45,9 +45,7 @@ class NodeDaemon:
         entries = Entries(clock, Store(node.private / "cache", Saved))
         self._cache = Cache(Minter(clock).mint, entries, clock)
         self._service = Service(self._cache, clock)
-        pods = Pods(
-            node.name, Store(node.private / "pods", Pod), self._forget_other_pods, self._service.recheck_streams
-        )
+        pods = Pods(node.name, Store(node.private / "pods", Pod), self._forget_pod, self._service.recheck_streams)
         self._lasting = Lasting(clock, self._cache, self._service, pods, Signer(node.state_dir, clock), self._sockets)
         self._places: list[Place] = []
         self._retiring: set[asyncio.Task[None]] = set()
@@ -159,8 +157,8 @@ class NodeDaemon:
         await self._running.assembly.close()
         log.info("stopped")
 
-    def _forget_other_pods(self, uids: Container[str]) -> None:
-        self._cache.drop(lambda key: bool(key.pod_uid) and key.pod_uid not in uids)
+    def _forget_pod(self, uid: str) -> None:
+        self._cache.drop_pod(uid)
         self._service.recheck_streams()
 
 

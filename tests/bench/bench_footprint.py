@@ -70,7 +70,7 @@ def measure(folder):
         yield Row("Memory that 2,500 pods add", "MiB", [tenfold.added_mib], peer, [usual.added_mib], at_most=10)
         for work, cost in (("a cache hit", Fleet.hit_ms), ("a pod's start and end", Fleet.new_pod_ms)):
             large, small = interleaved(ROUNDS, partial(cost, tenfold), partial(cost, usual))
-            # One piece of work should cost the same at either size. The quarter is for noise.
+            # One piece of work should cost the same at either size, but for noise and the runtime's longer list.
             yield Row(f"CPU for {work}, with 2,500 pods", "ms", large, peer, small, at_most=1.25)
         large, small = interleaved(2, tenfold.idle_percent, usual.idle_percent)
         yield Row("Idle CPU, 2,500 pods", "% of a core", large, peer, small, at_most=10)

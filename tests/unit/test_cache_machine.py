@@ -87,7 +87,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(uid=st.sampled_from("pq"))
     def remove_a_pod(self, uid):
-        self.rig.cache.drop(lambda key: key.pod_uid == uid)
+        self.rig.cache.drop_pod(uid)
         assert not any(self.held_for(uid, scope) for scope in "xyz")
 
     @invariant()
@@ -97,7 +97,9 @@ class CacheMachine(RuleBasedStateMachine):
         assert set(entries) == set(entries.all) and len(entries) <= MAX_ENTRIES
         with_tokens = sum(entry.credential is not None for entry in entries.all.values())
         assert len(list((self.rig.folder / "cache").iterdir())) == with_tokens
-        assert entries._quota._held == Counter(entry.owner for entry in entries.all.values())
+        assert {owner: len(keys) for owner, keys in entries.by_owner.items()} == Counter(
+            entry.owner for entry in entries.all.values()
+        )
 
 
 TestCache = CacheMachine.TestCase
