@@ -1,7 +1,10 @@
 """The few ways in which a request can fail. Each door maps these to its wire codes."""
 
 import copy
+import errno
 import re
+
+from broker.core import log
 
 MAX_MESSAGE = 1000
 _JWT = re.compile(r"eyJ[\w-]{6,}\.[\w-]+\.[\w-]*")
@@ -65,3 +68,14 @@ class Refused(BrokerError):
 
 class SetupError(BrokerError):
     """A config, file or address that the operator must fix."""
+
+
+def explained(error: Exception, **where: object) -> BrokerError:
+    """What to tell a caller of any exception. One that nobody planned for is logged."""
+    if isinstance(error, BrokerError):
+        return error
+    # Any call can meet this, even an import inside a library.
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return UpstreamError("nodecred has no file descriptors left; raise LimitNOFILE, or look for a flood")
+    log.unexpected(error, **where)
+    return BrokerError("nodecred failed unexpectedly; see its log")

@@ -11,7 +11,7 @@ from prometheus_client import Counter, Histogram
 from broker.core import log, timing
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Credential
-from broker.core.errors import BrokerError, Refused, UpstreamError
+from broker.core.errors import BrokerError, Refused, UpstreamError, explained
 from broker.core.source import Grant
 
 MINT_TIMEOUT = 20.0
@@ -74,8 +74,7 @@ class Minter:
         except BrokerError:
             raise
         except Exception as error:
-            log.unexpected(error, credential=offer.name)
-            raise UpstreamError(f"{offer.name}: the mint failed unexpectedly; see the daemon's log") from None
+            raise UpstreamError(f"{offer.name}: {explained(error, credential=offer.name).message}") from None
 
     async def _unless_throttled(self, grant: Grant) -> Credential:
         """One `Retry-After` holds for all orders to that upstream, or a new scope would be a way around it."""

@@ -19,7 +19,7 @@ from broker.core.cache import Cache
 from broker.core.caller import Pod
 from broker.core.clock import Clock
 from broker.core.entries import Entries, Saved
-from broker.core.errors import BrokerError, SetupError
+from broker.core.errors import SetupError, explained
 from broker.core.files import make_private_folder
 from broker.core.minter import Minter, count_from_zero
 from broker.core.service import Service
@@ -123,11 +123,7 @@ class NodeDaemon:
             config.check_files()
             assembly = self._prepare(config, previous)
         except Exception as error:
-            if not isinstance(error, BrokerError):
-                log.unexpected(error)
-            running.config_error = (
-                error.message if isinstance(error, BrokerError) else "an unexpected error; see the log"
-            )
+            running.config_error = explained(error).message
             RELOAD_OK.set(0)
             log.error("the new config was turned down, and nothing changed", problem=running.config_error)
             self._notifier.ready(f"serving the previous config: {running.config_error}")

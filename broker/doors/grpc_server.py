@@ -14,8 +14,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from broker.callers.peers import UnixPeer
-from broker.core import log
-from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet, SetupError, UpstreamError
+from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet, SetupError, UpstreamError, explained
 from broker.core.minter import MINT_TIMEOUT
 from broker.core.rates import Quota
 from broker.doors.grpc_relay import Relay
@@ -150,10 +149,7 @@ def _parse(request_type: Any, data: object) -> Any:
 
 
 async def _fail(context: Any, error: Exception) -> None:
-    if isinstance(error, BrokerError):
-        codes = (code for kind, code in CODES.items() if isinstance(error, kind))
-        code, known = next(codes, grpc.StatusCode.FAILED_PRECONDITION), error
-    else:
-        log.unexpected(error, door="grpc")
-        code, known = grpc.StatusCode.INTERNAL, BrokerError("the daemon failed unexpectedly; see its log")
+    known = explained(error, door="grpc")
+    otherwise = grpc.StatusCode.FAILED_PRECONDITION if known is error else grpc.StatusCode.INTERNAL
+    code = next((code for kind, code in CODES.items() if isinstance(known, kind)), otherwise)
     await context.abort(code, known.message, (("nodecred-error", known.result),))

@@ -11,8 +11,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from broker.core import log
-from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet
+from broker.core.errors import BadRequest, BrokerError, Denied, Limited, NotYet, explained
 from broker.doors.listener import P
 
 MAX_LINE_BYTES = 8190
@@ -123,8 +122,7 @@ class HttpDoor(Generic[P]):
             except BrokerError as error:
                 return error_response(error, request)
             except Exception as error:
-                log.unexpected(error, door=self.name)
-                return error_response(BrokerError("the daemon failed unexpectedly; see its log"), request, 500)
+                return error_response(explained(error, door=self.name), request, 500)
 
         server = _OneConnection(handle)
         loop = asyncio.get_running_loop()

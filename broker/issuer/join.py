@@ -12,7 +12,7 @@ from prometheus_client import Counter
 from broker.attest.base import NONCE_BYTES, Claim, Rejected
 from broker.core import log
 from broker.core.clock import Clock
-from broker.core.errors import BrokerError, Limited, UpstreamError
+from broker.core.errors import BrokerError, Limited, UpstreamError, explained
 from broker.core.formats import OBJECT_NAME
 from broker.core.rates import Quota, RateLimit
 from broker.issuer.admission import Admission
@@ -82,8 +82,7 @@ class Join(issuer_pb2_grpc.IssuerServicer):
         except BrokerError:
             raise
         except Exception as error:
-            log.unexpected(error)
-            raise BrokerError("the issuer failed unexpectedly; see its log") from None
+            raise explained(error) from None
 
     async def _admit(self, stream: Stream, about: dict[str, str]) -> issuer_pb2.BootstrapToken:
         async def challenge(question: bytes) -> bytes:

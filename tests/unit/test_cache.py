@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import itertools
 import json
 
@@ -182,6 +183,13 @@ async def test_a_crash_in_a_source_shows_none_of_its_text(rig, capsys):
         await rig.get()
     log = capsys.readouterr().err
     assert "ValueError" in log and "hunter2" not in log + str(caught.value)
+
+
+async def test_running_out_of_descriptors_is_named_wherever_it_strikes(rig, capsys):
+    rig.source.error = OSError(errno.EMFILE, "Too many open files")
+    with pytest.raises(UpstreamError, match="no file descriptors left"):
+        await rig.get()
+    assert "unexpected" not in capsys.readouterr().err
 
 
 async def test_endless_scopes_meet_a_limit_and_evict_nobody(tmp_path):
