@@ -66,7 +66,7 @@ def _dev_mode() -> tuple["NodeConfig", Callable[[str], None]]:
     given = os.environ.get("NODECRED_DIR")
     folder = Path(given or (DEFAULT_DIR if os.geteuid() == 0 else tempfile.mkdtemp(prefix="nodecred-"))).absolute()
     node = NodeSettings("dev", folder, folder / "private", folder / "state", metrics="127.0.0.1:0")
-    credential = LocalJwt(kind="local-jwt", audience="dev", allow=(Rule(uid=os.geteuid()),))
+    credential = LocalJwt(kind="local-jwt", allow=(Rule(uid=os.geteuid()),))
 
     def print_next_steps(metrics: str) -> None:
         steps = [

@@ -76,5 +76,5 @@ class NodeConfig(Section):
         signs = any(each.kind == "local-jwt" for each in self.credentials.values())
         if signs and not self.signer.issuer and self.node.metrics.startswith(("0.0.0.0:", "[::]:")):
             yield "no verifier can reach the default issuer of local-jwt tokens; set signer.issuer to this node's URL"
-        if self.needs_pods() and "local" not in self.clusters:
+        if (self.needs_pods() or self.node.metadata) and "local" not in self.clusters:
             yield "no pod can be identified, so no pod rule matches; add [clusters.local] with the kubelet's kubeconfig"

@@ -76,8 +76,6 @@ def _check_node(config: NodeConfig, reader: Reader) -> None:
         if default not in logins:
             advice = suggest(default, logins, "name an ssh-static or ssh-certificate credential")
             raise reader.problem("node.default_ssh_credential", f"there is no SSH credential {default}; {advice}")
-    if config.node.metadata and "local" not in config.clusters:
-        raise reader.problem("node.metadata", "only pods may use it, so it needs [clusters.local]")
     if config.node.metadata == config.node.metrics and not config.node.metrics.endswith(":0"):
         raise reader.problem("node.metadata", "is the same as node.metrics; give it a port of its own")
 

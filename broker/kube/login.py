@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from broker.core.credential import Secret
 from broker.core.errors import SetupError
 from broker.core.files import Watched, read_secret, read_text
@@ -121,8 +123,6 @@ def _without_kubeconfig(config: ClusterConfig) -> Settings:
 
 def kubeconfig_entries(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The cluster and the user of a kubeconfig's current context."""
-    import yaml
-
     try:
         document = yaml.safe_load(read_text(path))
 

@@ -13,7 +13,7 @@ from broker.sources.base import Context, SourceConfig
 class LocalJwt(SourceConfig):
     """A JWT signed by this node. Verifiers find the keys by OIDC discovery on the metrics address."""
 
-    audience: Word
+    audience: Word | None = None  # default: the credential's name
     subject: Word | None = None  # default: nodecred:NODE:CREDENTIAL
     lifetime: Annotated[Duration, Between("3s", "24h")] = Duration("10m")
 
@@ -34,7 +34,7 @@ class LocalJwtSource(Source):
         now = int(context.clock.now())
         claims = {
             "sub": config.subject or f"nodecred:{context.node_name}:{context.name}",
-            "aud": config.audience,
+            "aud": config.audience or context.name,
             "iat": now,
             "exp": now + int(config.lifetime),
             "jti": secrets.token_urlsafe(16),

@@ -152,7 +152,8 @@ def test_dev_mode_keeps_to_its_folder_and_says_what_to_type(folder):
         steps = [line.strip() for line in dev.log().splitlines() if line.startswith("  ") and "curl" not in line]
         printed = run(["sh", "-ec", "\n".join([f"PATH={shlex.quote(str(BIN))}", *steps])]).stdout
         with Client(env["NODECRED_DIR"]) as client:
-            assert printed.count(client.get("dev").token) == 2
+            assert printed.count(token := client.get("dev").token) == 2
+    assert jwt.decode(token, options={"verify_signature": False})["aud"] == "dev"
     assert sorted(path.name for path in folder.iterdir()) == ["log", "my dir"]
 
 

@@ -52,7 +52,7 @@ def read(tmp_path):
         (JWT + 'allow = [{ unit = "kubelet" }]', 'such as "kubelet.service"'),
         ('[credentials.a]\nkind = "local_jwt"', "credentials.a.kind: unknown kind; did you mean local-jwt?"),
         ("[credentials.a]", "credentials.a.kind: is missing; use one of"),
-        ('[credentials.a]\nkind = "local-jwt"', "credentials.a.audience: is missing"),
+        (BOOTSTRAP, "credentials.a.attest: is missing"),
         ('[credentials."a/b"]\nkind = "local-jwt"', 'credentials."a/b": must be a name'),
         (BOOTSTRAP + 'attest = { kind = "ssh-host-key", key_file = "no" }', "attest.key_file: there is no file"),
         (ACCOUNT + 'cluster = "prod"\n[clusters.prd]', "cluster: there is no cluster prod; did you mean prd?"),
@@ -109,6 +109,18 @@ def test_a_secret_written_inline_is_not_echoed(read):
 def test_a_config_reads_the_same_however_it_was_saved(read, save):
     text = f'[node]\nname = "node-1"\n{JWT}lifetime = "10m"\n'
     assert read(save(text)) == read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (JWT + 'allow = [{ namespace = "*" }]', "add [clusters.local]"),
+        ('[node]\nmetadata = "10.200.0.1:9738"', "add [clusters.local]"),
+        ('[node]\nmetrics = "0.0.0.0:9737"\n' + JWT, "set signer.issuer"),
+    ],
+)
+def test_a_valid_config_that_cannot_do_its_job_gets_a_warning(read, text, warning):
+    assert [warning in each for each in read(text).warnings()] == [True] and not list(read(JWT).warnings())
 
 
 def test_relative_paths_start_at_the_configs_folder(read, tmp_path):

@@ -6,7 +6,7 @@ import random
 from prometheus_client import Counter
 
 from broker.core import log, timing
-from broker.core.errors import BrokerError, Refused
+from broker.core.errors import BrokerError, Refused, explained
 from broker.core.status import Status
 from broker.kube.cluster import MAX_CONNECTIONS, ApiError
 from broker.kube.objects import Object
@@ -123,8 +123,7 @@ class SecretSync:
             wait = timing.backoff(target.failures, random.random(), cap=cap, retry_after=error.retry_after)
         except Exception as error:
             # One Secret must not stop the daemon.
-            log.unexpected(error, sink=self._name, secret=str(place))
-            self._report(target, BrokerError("the sync failed unexpectedly; see the daemon's log"))
+            self._report(target, explained(error, sink=self._name, secret=str(place)))
             wait = 30.0
         else:
             if target.failure:
