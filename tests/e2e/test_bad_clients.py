@@ -31,7 +31,9 @@ def running(module_folder):
 def daemon(running):
     yield running
     wait_for(lambda: running.http("/v1/credentials/a")[0] == 200, "the daemon to serve others")
-    assert running.get("a").token and running.fetch("/healthz").ok
+    # Connections that a test has just closed count against its limit until the daemon has seen them go.
+    wait_for(lambda: running.fetch("/healthz").ok, "the metrics port to serve others")
+    assert running.get("a").token
     assert [each for each in running.events() if each["level"] not in ("info", "audit")] == []
 
 
@@ -126,7 +128,7 @@ def test_a_bad_grpc_message_is_refused(daemon, message, code):
 def test_clients_that_leave_in_the_middle_leak_nothing(daemon, door):
     before = daemon.metric("process_open_fds")
     for data in [b"", b"GET /v1/cre", b"POST /v1/exec/a HTTP/1.0\r\nContent-Length: 9\r\n\r\n{", HTTP2_PREFACE] * 25:
-        with connect(daemon, door) as connection:
+        with connect(daemon, door) as connection, contextlib.suppress(ConnectionError):
             connection.sendall(data)
     wait_for(lambda: daemon.metric("process_open_fds") <= before + 2, "the descriptors to close")
 

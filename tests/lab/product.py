@@ -88,7 +88,8 @@ class _Server(Process):
         return [line for line in lines if wanted.items() <= line.items()]
 
     def samples(self):
-        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        (reply := self.fetch("/metrics")).raise_for_status()
+        families = text_string_to_metric_families(reply.text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
