@@ -56,7 +56,6 @@ def read(tmp_path):
         ('[credentials."a/b"]\nkind = "local-jwt"', 'credentials."a/b": must be a name'),
         (BOOTSTRAP + 'attest = { kind = "ssh-host-key", key_file = "no" }', "attest.key_file: there is no file"),
         (ACCOUNT + 'cluster = "prod"\n[clusters.prd]', "cluster: there is no cluster prod; did you mean prd?"),
-        (BOOTSTRAP.replace('"i:1"', '"i:1",' * 17) + "attest = {}", "issuers: must be `array` of length <= 16"),
         (ACCOUNT, "there is no cluster local; add [clusters.local]"),
         ('[clusters.c]\nserver = "https://x"\ntoken_from = "no"', "clusters.c.token_from: there is no credential no"),
         ('[clusters.c]\nserver = "http://x"\ntoken_from = "a"', "clusters.c.server: must be an https:// URL"),

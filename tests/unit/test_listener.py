@@ -9,11 +9,15 @@ import grpc
 import pytest
 from aiohttp import web
 
+from broker.daemon import issuer_port
 from broker.doors import grpc_server as grpc_door
 from broker.doors import http_server, listener
 from broker.doors.grpc import BROKER, credential_calls
 from broker.doors.grpc_relay import Relay
+from broker.issuer.config import IssuerSettings
 from broker.proto import broker_pb2, broker_pb2_grpc
+from broker.proto.issuer_pb2_grpc import IssuerServicer
+from tests.lab import pki
 from tests.lab.rig import ROOT, FakePeer, Rig
 
 
@@ -94,3 +98,23 @@ async def test_a_grpc_connection_with_no_call_is_closed(serving_grpc, monkeypatc
         await channel.channel_ready()
         await asyncio.wait_for(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 30)
         assert channel.get_state() == grpc.ChannelConnectivity.IDLE
+
+
+async def test_the_issuer_ends_a_connection_at_its_greatest_age(folder, monkeypatch):
+    monkeypatch.setitem(issuer_port._OPTIONS, "grpc.max_connection_age_ms", 1000)
+    monkeypatch.setitem(issuer_port._OPTIONS, "grpc.max_connection_idle_ms", 600_000)
+    authority = pki.Authority(folder)
+    own = authority.issue("issuer")
+    port = issuer_port.IssuerPort(IssuerSettings(own.cert_file, own.key_file), Relay(folder), IssuerServicer())
+    await port.start()
+    trust = grpc.ssl_channel_credentials(authority.cert_file.read_bytes())
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        accepting = asyncio.create_task(port.accept(server))
+        async with grpc.aio.secure_channel(f"127.0.0.1:{server.getsockname()[1]}", trust) as channel:
+            await channel.channel_ready()
+            await asyncio.wait_for(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 30)
+            assert channel.get_state() == grpc.ChannelConnectivity.IDLE
+        await port.stop(0)
+        accepting.cancel()
+        await asyncio.wait([accepting])
