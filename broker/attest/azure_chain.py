@@ -15,7 +15,8 @@ from cryptography.x509.oid import AuthorityInformationAccessOID
 from broker.attest.base import Rejected
 from broker.cloud.http import Http
 from broker.core.errors import SetupError, UpstreamError
-from broker.core.files import Watched, read_text
+from broker.core.files import read_text
+from broker.core.watched import Watched
 
 MAX_HOPS = 4
 MAX_CERTIFICATE_BYTES = 16 * 1024

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from broker.attest.base import Attestor
 from broker.core.errors import SetupError
-from broker.core.files import Watched, read_text
+from broker.core.files import read_text
+from broker.core.watched import Watched
 
 _WITH_PORT = re.compile(r"\[(.*)\]:[0-9]+")
 

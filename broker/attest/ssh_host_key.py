@@ -16,9 +16,10 @@ from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Pr
 from broker.attest.known_hosts import InventoryAttestor, KnownHosts
 from broker.core import ssh_keys
 from broker.core.errors import SetupError
-from broker.core.files import Watched, read_text
+from broker.core.files import read_text
 from broker.core.settings import InputFile
 from broker.core.ssh_keys import PrivateKey, PublicKey
+from broker.core.watched import Watched
 
 RSA_BITS = range(2048, 16385)
 KEY_TYPES = "Ed25519, ECDSA, or RSA of 2048 to 16384 bits"

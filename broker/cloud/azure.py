@@ -13,7 +13,8 @@ from broker.cloud.azure_login import AzureLogin
 from broker.cloud.http import Http, Reply
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BrokerError, SetupError
-from broker.core.files import Watched, read_bytes, read_secret
+from broker.core.files import read_bytes, read_secret
+from broker.core.watched import Watched
 
 
 class AzureTokens:

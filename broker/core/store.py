@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from broker.core import log
-from broker.core.files import make_private_folder, write_atomically
+from broker.core.writing import make_private_folder, write_atomically
 
 VERSION = 1
 

@@ -4,7 +4,8 @@ import ssl
 from pathlib import Path
 
 from broker.core.errors import SetupError
-from broker.core.files import Watched, read_text
+from broker.core.files import read_text
+from broker.core.watched import Watched
 
 
 def trusting(ca_pem: str | None, origin: object) -> ssl.SSLContext:

@@ -14,7 +14,7 @@ import grpc
 
 from broker.callers.peers import AnonymousPeer
 from broker.core.errors import Limited, SetupError
-from broker.core.files import Watched
+from broker.core.watched import Watched
 from broker.doors.grpc_relay import Relay
 from broker.doors.listener import Listener
 from broker.issuer.config import IssuerSettings

@@ -20,11 +20,11 @@ from broker.core.caller import Pod
 from broker.core.clock import Clock
 from broker.core.entries import Entries, Saved
 from broker.core.errors import SetupError, explained
-from broker.core.files import make_private_folder
 from broker.core.minter import Minter, count_from_zero
 from broker.core.service import Service
 from broker.core.status import CredentialStatuses, SinkStatuses
 from broker.core.store import Store
+from broker.core.writing import make_private_folder
 from broker.daemon.assembly import Assembly, Lasting
 from broker.daemon.doors import Doors
 from broker.daemon.operator import Operator, Running

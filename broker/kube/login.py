@@ -13,10 +13,11 @@ import yaml
 
 from broker.core.credential import Secret
 from broker.core.errors import SetupError
-from broker.core.files import Watched, read_secret, read_text
+from broker.core.files import Unreadable, read_secret, read_text
 from broker.core.formats import HTTPS_URL, HttpsUrl, Name
 from broker.core.settings import InputFile, Invalid, Section
 from broker.core.tls import trusting
+from broker.core.watched import Watched
 
 IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -85,7 +86,7 @@ class Login:
                     context.load_cert_chain(both.name, password="")
         except OSError:
             where = certificate if isinstance(certificate, Path) else "the kubeconfig"
-            raise SetupError(f"cannot read a client certificate and its unencrypted key from {where}") from None
+            raise Unreadable(f"cannot read a client certificate and its unencrypted key from {where}") from None
         return context
 
 

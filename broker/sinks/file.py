@@ -5,7 +5,6 @@ import grp
 import os
 import pwd
 import random
-import re
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +14,12 @@ from broker.core.caller import DAEMON
 from broker.core.clock import rfc3339
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BrokerError, SetupError
-from broker.core.files import write_atomically
 from broker.core.formats import Format, Name, Word
 from broker.core.settings import Invalid, Section
 from broker.core.source import Request
 from broker.core.status import Status
+from broker.core.watched import Stamp, stamp_of
+from broker.core.writing import remove_drafts, write_atomically
 from broker.sinks.base import Sink, SinkContext
 from broker.sinks.folders import open_folder
 
@@ -28,7 +28,6 @@ CHECK_INTERVAL = 1.0
 
 _Account = Annotated[str, Format(r"[0-9]{1,9}|(?![0-9]+$)\w[\w.@$-]{0,63}", 'a name, or a number such as "1000"')]
 _Mode = Annotated[str, Format(r"0?[0-7]{3}", 'octal permissions, such as "0400"')]
-_Stamp = tuple[int, int, int]
 
 
 class FileSinkConfig(Section):
@@ -58,7 +57,7 @@ class FileSink:
         self._config, self._service, self._clock = config, context.service, context.clock
         self._wanted: Credential | None = None
         self._written: Credential | None = None
-        self._on_disk: dict[Path, tuple[Secret, _Stamp]] = {}
+        self._on_disk: dict[Path, tuple[Secret, Stamp]] = {}
         self._source_error = self._write_error = ""
         self._renewed = asyncio.Event()
 
@@ -123,11 +122,11 @@ class FileSink:
 
     def _is_intact(self, path: Path) -> bool:
         try:
-            return path in self._on_disk and self._on_disk[path][1] == _stamp(path.lstat())
+            return path in self._on_disk and self._on_disk[path][1] == stamp_of(path.lstat())
         except OSError:
             return False
 
-    def _write(self, path: Path, content: Secret) -> _Stamp:
+    def _write(self, path: Path, content: Secret) -> Stamp:
         config = self._config
         ids, mode = _ids(config.owner, config.group), int(config.mode, 8)
         # Without its drop-in, the hardened unit forbids even a chown that changes nothing.
@@ -135,30 +134,14 @@ class FileSink:
         try:
             with open_folder(path.parent, reader_uid=ids[0]) as folder:
                 if path not in self._on_disk:
-                    _remove_drafts(path.name, folder)
+                    remove_drafts(path.name, folder)
                 write_atomically(Path(path.name), content.reveal().encode(), mode=mode, owner=owner, folder_fd=folder)
-                return _stamp(os.lstat(path.name, dir_fd=folder))
+                return stamp_of(os.lstat(path.name, dir_fd=folder))
         except OSError as error:
             raise SetupError(
                 f"cannot write {path}: {error.strerror}; check the free space, and that the daemon may write "
                 "there (ReadWritePaths in its unit) and set the owner"
             ) from None
-
-
-def _remove_drafts(name: str, folder: int) -> None:
-    """A daemon that was killed inside `write_atomically` has left one, with a token in it."""
-    draft = re.compile(rf"\.{re.escape(name[:100])}\.[0-9a-f]{{16}}")
-    with suppress(OSError):
-        listable = os.open(".", os.O_RDONLY, dir_fd=folder)
-        try:
-            for each in filter(draft.fullmatch, os.listdir(listable)):
-                os.unlink(each, dir_fd=folder)
-        finally:
-            os.close(listable)
-
-
-def _stamp(status: os.stat_result) -> _Stamp:
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _ids(owner: str | None, group: str | None) -> tuple[int, int]:

@@ -13,8 +13,9 @@ from broker.attest.base import Prover
 from broker.core.clock import Clock
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BrokerError, Limited, Refused, UpstreamError
-from broker.core.files import Watched, read_text
+from broker.core.files import read_text
 from broker.core.tls import trusting
+from broker.core.watched import Watched
 from broker.proto import issuer_pb2, issuer_pb2_grpc
 
 # A silent replica keeps its chance while the next one is asked too. With any number of them, the last starts

@@ -15,9 +15,10 @@ from jwt.algorithms import RSAAlgorithm
 from broker.core import log
 from broker.core.clock import Clock
 from broker.core.errors import SetupError
-from broker.core.files import make_private_folder, read_bytes, write_atomically
+from broker.core.files import read_bytes
 from broker.core.formats import Url
 from broker.core.settings import Between, Duration, Section
+from broker.core.writing import make_private_folder, write_atomically
 
 VERSION = 1
 # Entra ID federates with no other algorithm.

@@ -13,11 +13,13 @@ from broker.core import log, ssh_keys
 from broker.core.caller import Caller
 from broker.core.credential import Credential, Secret
 from broker.core.errors import SetupError
-from broker.core.files import Watched, make_private_folder, read_text, write_atomically
+from broker.core.files import read_text
 from broker.core.formats import Format
 from broker.core.settings import Between, Duration, InputFile, Invalid
 from broker.core.source import Order, Request, Source
 from broker.core.ssh_logins import PRIVATE_KEY
+from broker.core.watched import Watched
+from broker.core.writing import make_private_folder, write_atomically
 from broker.sources.base import Context
 from broker.sources.ssh_parts.authority import new_key_text
 from broker.sources.ssh_parts.login import LoginConfig, LoginSource

@@ -6,10 +6,11 @@ from pathlib import Path
 from broker.core import ssh_keys
 from broker.core.caller import Caller
 from broker.core.credential import Credential, Secret
-from broker.core.files import Watched, read_text, stamp
+from broker.core.files import read_text
 from broker.core.settings import InputFile, Invalid
 from broker.core.source import Order, Request, Source
 from broker.core.ssh_logins import PASSWORD, PRIVATE_KEY
+from broker.core.watched import Watched, stamp
 from broker.sources.base import Context
 from broker.sources.ssh_parts.login import LoginConfig, LoginSource
 from broker.sources.ssh_parts.passwords import parse_password

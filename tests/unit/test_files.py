@@ -4,7 +4,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from broker.core.errors import SetupError, printable
-from broker.core.files import MAX_FILE_BYTES, Watched, read_bytes, read_secret
+from broker.core.files import MAX_FILE_BYTES, read_bytes, read_secret
+from broker.core.watched import Watched
 
 
 def in_place(folder, text):

@@ -7,7 +7,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from broker.core import ssh_keys
 from broker.core.errors import SetupError
-from broker.core.files import read_text, write_atomically
+from broker.core.files import read_text
+from broker.core.writing import write_atomically
 
 
 def new_key_text() -> bytes:

@@ -9,6 +9,7 @@ from broker.core import ssh_keys
 from broker.core.caller import Caller
 from broker.core.credential import Credential, Secret
 from broker.core.errors import Denied, NotYet, Refused, SetupError
+from broker.core.files import as_text
 from broker.core.formats import OBJECT_NAME
 from broker.core.source import Order, Request
 from broker.core.ssh_logins import PASSWORD, PRIVATE_KEY, SECRET_ANNOTATION, USER, annotation
@@ -102,7 +103,4 @@ def parse_login(data: Mapping[str, bytes], origin: str) -> tuple[str, Secret]:
 
 
 def _text(data: Mapping[str, bytes], key: str, origin: str) -> str:
-    try:
-        return data[key].decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise SetupError(f"{key} in {origin} is not UTF-8 text; save it as UTF-8") from None
+    return as_text(data[key], f"{key} in {origin}")
