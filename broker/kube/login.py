@@ -6,6 +6,7 @@ import ssl
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,9 @@ def _pem(value: Path | Secret) -> str:
 
 
 def watched_login(config: ClusterConfig) -> Watched[Login]:
-    return Watched(lambda: Login(_settings(config)), *filter(None, [config.kubeconfig]))
+    # A kubeconfig that says the same again keeps its connections, and its last good certificate.
+    login = lru_cache(maxsize=1)(Login)
+    return Watched(lambda: login(_settings(config)), *filter(None, [config.kubeconfig]))
 
 
 def _settings(config: ClusterConfig) -> Settings:

@@ -104,6 +104,8 @@ async def test_a_kubeconfig_that_comes_late_and_a_certificate_that_rotates_are_p
     assert await seen_as(api, cluster, as_token=Secret("other")) == (None, "other")
     current.write_text("half written")
     assert await seen_as(api, cluster) == ("second", "")
+    saved(api, {"exec": {"command": "nodecred-exec"}})
+    assert await seen_as(api, cluster) == ("second", "")
 
 
 async def test_in_a_pod_the_mounted_token_is_used_and_reread(api, tmp_path, monkeypatch):
