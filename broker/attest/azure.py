@@ -17,6 +17,7 @@ from broker.attest.cloud import CloudAttestorConfig, check_allowed, check_times
 from broker.cloud.azure_login import AzureLogin
 from broker.cloud.http import Http
 from broker.core.clock import Clock
+from broker.core.errors import GARBAGE
 from broker.core.formats import Format, HttpsUrl, ObjectName
 from broker.core.settings import InputFile, Upstream
 
@@ -83,7 +84,7 @@ class VmAttestor(Attestor):
             signed = pkcs7.verify(evidence.document)
             document = msgspec.json.decode(signed.content, type=_Document)
             times = _seconds(document.time_stamp.created_on), _seconds(document.time_stamp.expires_on)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (*GARBAGE, ValueError):
             raise Rejected.because("malformed", "the proof is not an attested document and a resource ID") from None
         if document.nonce != document_nonce(claim.name, claim.nonce):
             raise Rejected.because("wrong_nonce", "the document is not for this stream's nonce and this name")

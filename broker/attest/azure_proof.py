@@ -1,12 +1,12 @@
 """`azure`, the node's half: an attested document from the metadata service."""
 
-import os
 from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
 
 from broker.attest.base import Prover, ProverConfig, binding
+from broker.cloud.azure_login import default_imds_url
 from broker.cloud.http import Http
 from broker.core.errors import UpstreamError
 from broker.core.formats import Url
@@ -28,14 +28,10 @@ def document_nonce(name: str, nonce: bytes) -> str:
     return binding("azure", name, nonce)[:32]
 
 
-def _default_imds_url() -> str:
-    return os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://169.254.169.254")
-
-
 class VmProof(ProverConfig):
     """Sends the VM's attested document. The VM needs no identity and no role."""
 
-    imds_url: Url = msgspec.field(default_factory=_default_imds_url)
+    imds_url: Url = msgspec.field(default_factory=default_imds_url)
     ca_file: InputFile | None = None
 
     def build(self) -> Prover:

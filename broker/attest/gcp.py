@@ -1,6 +1,5 @@
 """`gcp`: a Compute Engine instance identity token, whose audience carries the nonce."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -10,6 +9,7 @@ import msgspec
 from broker.attest.base import AttestedNode, Attestor, Claim, Prover, ProverConfig, Rejected, binding
 from broker.attest.cloud import CloudAttestorConfig, check_allowed, check_times
 from broker.attest.gcp_keys import GoogleKeys
+from broker.cloud.gce import default_metadata_url
 from broker.cloud.http import Http
 from broker.core.clock import Clock
 from broker.core.errors import UpstreamError
@@ -25,14 +25,10 @@ def audience(name: str, nonce: bytes) -> str:
     return f"nodecred://join/{binding('gcp', name, nonce)}"
 
 
-def _default_metadata_url() -> str:
-    return f"http://{os.environ.get('GCE_METADATA_HOST', 'metadata.google.internal')}"
-
-
 class InstanceProof(ProverConfig):
     """Sends the instance's identity token. The instance needs a service account, which needs no role."""
 
-    metadata_url: Url = msgspec.field(default_factory=_default_metadata_url)
+    metadata_url: Url = msgspec.field(default_factory=default_metadata_url)
     ca_file: InputFile | None = None
 
     def build(self) -> Prover:

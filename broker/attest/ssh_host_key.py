@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import SSHCertificate, SSHCert
 from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Prover, ProverConfig, Rejected
 from broker.attest.known_hosts import InventoryAttestor, KnownHosts
 from broker.core import ssh_keys
-from broker.core.errors import SetupError
+from broker.core.errors import GARBAGE, SetupError
 from broker.core.files import read_text
 from broker.core.settings import InputFile
 from broker.core.ssh_keys import PrivateKey, PublicKey
@@ -124,7 +124,7 @@ def _parse(data: bytes) -> tuple[PublicKey, SSHCertificate | None, bytes]:
         identity = load_ssh_public_identity(evidence.key.encode())
         certificate = identity if isinstance(identity, SSHCertificate) else None
         key = certificate.public_key() if certificate else identity
-    except (msgspec.DecodeError, RecursionError, ValueError, UnsupportedAlgorithm, NotImplementedError):
+    except (*GARBAGE, ValueError, UnsupportedAlgorithm, NotImplementedError):
         raise Rejected.because("malformed", "the proof is not an SSH key and a signature") from None
     if not is_accepted(key):
         raise Rejected.because("malformed", f"the host key must be {KEY_TYPES}")

@@ -14,7 +14,7 @@ from broker.attest.base import AttestedNode, Attestor, AttestorConfig, Claim, Pr
 from broker.attest.known_hosts import InventoryAttestor
 from broker.attest.tpm_credential import Challenge, make_credential
 from broker.core import ssh_keys
-from broker.core.errors import SetupError, UpstreamError
+from broker.core.errors import GARBAGE, SetupError, UpstreamError
 from broker.core.formats import Format
 from broker.core.settings import InputFile
 
@@ -71,7 +71,7 @@ class TpmProver(Prover):
     async def answer(self, name: str, nonce: bytes, challenge: bytes) -> bytes:
         try:
             parsed = msgspec.json.decode(challenge, type=Challenge)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (*GARBAGE, ValueError):
             raise UpstreamError("the issuer's challenge is not a TPM credential") from None
         return _answer(await asyncio.wrap_future(self._thread.submit(self._tpm.activate, parsed)), name, nonce)
 
@@ -93,7 +93,7 @@ class TpmAttestor(InventoryAttestor):
         try:
             evidence = msgspec.json.decode(claim.evidence, type=Evidence)
             key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), evidence.endorsement_key)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (*GARBAGE, ValueError):
             raise Rejected.because("malformed", "the proof is not a TPM's P-256 endorsement key") from None
         # First, so that only the holder of a key learns what the inventory says of it.
         secret = secrets.token_bytes(32)

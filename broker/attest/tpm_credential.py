@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.concatkdf import ConcatKDFHash
+from cryptography.hazmat.primitives.kdf.kbkdf import KBKDFHMAC, CounterLocation, Mode
 
 
 class Challenge(msgspec.Struct):
@@ -37,5 +38,6 @@ def _sized(data: bytes) -> bytes:
 
 
 def _derive(seed: bytes, label: bytes, context: bytes, length: int) -> bytes:
-    """The specification's KDFa, for one block at most."""
-    return hmac.digest(seed, (1).to_bytes(4) + label + b"\0" + context + (8 * length).to_bytes(4), "sha256")[:length]
+    """The specification's KDFa."""
+    kdf = KBKDFHMAC(hashes.SHA256(), Mode.CounterMode, length, 4, 4, CounterLocation.BeforeFixed, label, context, None)
+    return kdf.derive(seed)

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from broker.cloud.claims import unverified_claims
 from broker.cloud.http import Reply
+from broker.core.claims import unverified_claims
 from broker.core.credential import Secret
 from broker.core.errors import BrokerError, Refused, UpstreamError
 

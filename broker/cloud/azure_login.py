@@ -27,6 +27,11 @@ Auth = Literal["workload", "managed-identity", "certificate", "secret"]
 _FILE_OF = {"workload": "token_file", "certificate": "certificate_file", "secret": "secret_file"}
 
 
+def default_imds_url() -> str:
+    """Where the SDK looks."""
+    return os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://169.254.169.254")
+
+
 def as_scope(resource: str) -> str:
     """A trailing slash stays: Entra's audience is everything before the last one."""
     return resource if resource.endswith("/.default") else f"{resource}/.default"
@@ -62,8 +67,7 @@ class AzureLogin(Section, kw_only=True):
     def upstreams(self) -> Iterable[Upstream]:
         if self.auth != "managed-identity":
             return [Upstream(self.authority, self.ca_file)]
-        default = os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://169.254.169.254")
-        return [Upstream(self.imds_url or default, self.ca_file)]
+        return [Upstream(self.imds_url or default_imds_url(), self.ca_file)]
 
     def secret_files(self) -> Iterable[Path]:
         return filter(None, (self.secret_file, self.certificate_file, self.certificate_password_file))

@@ -3,17 +3,29 @@
 google-auth takes this server's address from the environment at import, and retries on its own, so we call it directly.
 """
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from broker.cloud.google import id_token_in
 from broker.cloud.http import Http, Reply
+from broker.core.claims import unverified_claims
 from broker.core.credential import Credential, Secret
 from broker.core.errors import Refused
 from broker.core.formats import WORD
+
+
+def default_metadata_url() -> str:
+    """Where the SDK looks."""
+    return f"http://{os.environ.get('GCE_METADATA_HOST', 'metadata.google.internal')}"
+
+
+def id_token_in(reply: Reply, text: str) -> Credential:
+    if not (expiry := unverified_claims(Secret(text)).exp):
+        raise reply.garbled()
+    return Credential(Secret(text), expiry)
 
 
 class _Token(msgspec.Struct):

@@ -10,9 +10,10 @@ import msgspec
 from google.auth import identity_pool, impersonated_credentials
 from google.oauth2.credentials import Credentials as BareToken
 
-from broker.cloud.claims import unverified_claims
+from broker.cloud.gce import id_token_in
 from broker.cloud.google_transport import GoogleAuth, Transport
 from broker.cloud.http import Http, Reply
+from broker.core.claims import unverified_claims
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BrokerError, Refused, UpstreamError
 
@@ -86,12 +87,6 @@ class GoogleTokens:
         self._sdk.close()
         await self._sts.close()
         await self._iam.close()
-
-
-def id_token_in(reply: Reply, text: str) -> Credential:
-    if not (expiry := unverified_claims(Secret(text)).exp):
-        raise reply.garbled()
-    return Credential(Secret(text), expiry)
 
 
 def _refresh(credentials: Any, transport: Transport) -> Credential:

@@ -10,8 +10,9 @@ import aiohttp
 import msgspec
 
 from broker import __version__
-from broker.core import retry_after, tls
-from broker.core.errors import UpstreamError
+from broker.core import tls
+from broker.core.errors import GARBAGE, UpstreamError
+from broker.core.replies import read_within, retry_after
 
 MAX_REPLY_BYTES = 2**20
 TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=5)
@@ -31,7 +32,7 @@ class Reply:
     def json(self, shape: type[T]) -> T:
         try:
             return msgspec.json.decode(self.body, type=shape)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except GARBAGE:
             raise self.garbled() from None
 
     def garbled(self) -> UpstreamError:
@@ -73,10 +74,11 @@ class Http:
                 allow_redirects=False,
             ) as reply:
                 if reply.status in (408, 429) or reply.status // 100 not in (2, 4):
-                    wait = retry_after.seconds(reply.headers.get("Retry-After"))
+                    wait = retry_after(reply)
                     wait = THROTTLE_PAUSE if wait is None and reply.status == 429 else wait
                     raise UpstreamError(f"{where} answered {reply.status}; ask again later", retry_after=wait)
-                return Reply(self.service, reply.status, reply.headers, await _read(reply, where))
+                body = await read_within(reply, MAX_REPLY_BYTES, where)
+                return Reply(self.service, reply.status, reply.headers, body)
         except aiohttp.ClientConnectorCertificateError:
             raise UpstreamError(f"{where} has a certificate that is not trusted; check ca_file") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -94,12 +96,3 @@ class Http:
             trust_env=not self._direct,
         )
         return self._session
-
-
-async def _read(reply: aiohttp.ClientResponse, where: str) -> bytes:
-    content = bytearray()
-    async for chunk in reply.content.iter_any():
-        content += chunk
-        if len(content) > MAX_REPLY_BYTES:
-            raise UpstreamError(f"{where} sent a reply over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-    return bytes(content)

@@ -4,9 +4,13 @@ import copy
 import errno
 import re
 
+import msgspec
+
 from broker.core import log
 
 MAX_MESSAGE = 1000
+# What decoding someone else's JSON can raise.
+GARBAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _JWT = re.compile(r"eyJ[\w-]{6,}\.[\w-]+\.[\w-]*")
 
 

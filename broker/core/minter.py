@@ -36,6 +36,16 @@ def count_from_zero(names: Iterable[str]) -> None:
             MINTS.labels(name, result)
 
 
+def received(credential: Credential, now: float, sender: str) -> Credential:
+    """A credential that has just arrived, with that time on it, if it is fit to serve."""
+    credential = replace(credential, issued_at=now)
+    if not 0 < len(credential.token.reveal()) <= MAX_TOKEN_LENGTH or not credential.lifetime < MAX_LIFETIME:
+        raise UpstreamError(f"{sender} sent an empty or oversize token, or an absurd expiry")
+    if not timing.is_servable(credential, now):
+        raise UpstreamError(f"{sender} sent a token that has already expired by this node's clock; check clocks")
+    return credential
+
+
 class Minter:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -68,7 +78,8 @@ class Minter:
         offer = grant.offer
         try:
             async with asyncio.timeout(MINT_TIMEOUT), self._slots[offer.name]:
-                return self._checked(offer.name, await self._unless_throttled(grant))
+                credential = await self._unless_throttled(grant)
+            return received(credential, self._clock.now(), f"{offer.name}: its upstream")
         except TimeoutError:
             raise UpstreamError(f"{offer.name}: its upstream gave no answer in {MINT_TIMEOUT:g} s") from None
         except BrokerError:
@@ -90,11 +101,3 @@ class Minter:
                 wait = min(error.retry_after, timing.MAX_RETRY_AFTER)
                 self._paused_until[upstream] = self._clock.monotonic() + wait
             raise
-
-    def _checked(self, name: str, credential: Credential) -> Credential:
-        credential = replace(credential, issued_at=self._clock.now())
-        if not 0 < len(credential.token.reveal()) <= MAX_TOKEN_LENGTH or not credential.lifetime < MAX_LIFETIME:
-            raise UpstreamError(f"{name}: its upstream sent an empty or oversize token, or an absurd expiry")
-        if not timing.is_servable(credential, credential.issued_at):
-            raise UpstreamError(f"{name}: the new token has already expired by this node's clock; check the clock")
-        return credential

@@ -1,11 +1,10 @@
 """SSH key files and fingerprints."""
 
 import base64
-import hashlib
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from broker.core.credential import Secret
@@ -67,4 +66,4 @@ def wire_format(key: PublicKey) -> bytes:
 
 def fingerprint(key: PublicKey) -> str:
     """As `ssh-keygen -l` prints it."""
-    return "SHA256:" + base64.b64encode(hashlib.sha256(wire_format(key)).digest()).decode().rstrip("=")
+    return "SHA256:" + base64.b64encode(serialization.ssh_key_fingerprint(key, hashes.SHA256())).decode().rstrip("=")

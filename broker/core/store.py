@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from broker.core import log
+from broker.core.errors import GARBAGE
 from broker.core.writing import make_private_folder, write_atomically
 
 VERSION = 1
@@ -47,7 +48,7 @@ class Store(Generic[T]):
                 if header != _header(body) or path.name.startswith("."):
                     raise ValueError
                 yield msgspec.json.decode(body, type=self._record_type)
-            except (OSError, ValueError, msgspec.DecodeError):
+            except (*GARBAGE, OSError, ValueError):
                 log.warning("dropped a damaged or outdated record", file=path)
                 with suppress(OSError):
                     path.unlink()

@@ -13,7 +13,7 @@ from broker.doctor.clusters import check_clusters
 from broker.doctor.findings import Finding, failed, failed_with, passed
 from broker.doctor.upstreams import check_upstreams
 from broker.issuer.config import IssuerConfig
-from broker.issuer.rbac_guard import UnsafeRbac, refuse_if_stock_approver_would_approve
+from broker.issuer.rbac_guard import ANY_TOKEN_ID, UnsafeRbac, refuse_if_stock_approver_would_approve
 from broker.issuer.tokens import GROUP
 from broker.kube.cluster import Cluster
 from broker.kube.login import ClusterConfig
@@ -70,7 +70,7 @@ async def issuer(config: IssuerConfig) -> list[Finding]:
     cluster = Cluster("local", ClusterConfig(kubeconfig=config.issuer.kubeconfig))
     try:
         findings += await _upstreams(sections, {"local": cluster}, ())
-        await refuse_if_stock_approver_would_approve(cluster, "probe0", [GROUP])
+        await refuse_if_stock_approver_would_approve(cluster, ANY_TOKEN_ID, [GROUP])
         findings.append(passed("issuer", "the stock approver would not approve its tokens"))
     except UnsafeRbac as error:
         findings.append(failed_with("issuer", error.message, "remove that binding"))

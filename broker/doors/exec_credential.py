@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from broker.callers.peers import UnixPeer
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Credential
-from broker.core.errors import BadRequest
+from broker.core.errors import GARBAGE, BadRequest
 from broker.core.service import Service
 from broker.core.source import Request
 from broker.doors.http_server import json_response, read_body
@@ -35,7 +35,7 @@ def api_version(exec_info: bytes) -> str:
         return V1BETA1
     try:
         version = msgspec.json.decode(exec_info, type=_ExecInfo).api_version
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except GARBAGE:
         raise BadRequest("KUBERNETES_EXEC_INFO is not an ExecCredential in JSON, with an apiVersion") from None
     if version not in (V1, V1BETA1):
         raise BadRequest(f"unknown apiVersion in KUBERNETES_EXEC_INFO; set the kubeconfig's to {V1} or v1beta1")

@@ -9,7 +9,7 @@ from broker.core.clock import rfc3339
 from broker.core.errors import BadRequest
 from broker.core.service import Service
 from broker.core.source import Request
-from broker.doors.http_server import HttpDoor, error_response, json_response
+from broker.doors.http_server import HttpDoor, error_response, json_response, read_query
 
 # Takes the rest of the path, after /v1/WORD/.
 Route = Callable[[web.BaseRequest, UnixPeer, str], Awaitable[web.StreamResponse]]
@@ -30,10 +30,7 @@ class SocketHttp(HttpDoor[UnixPeer]):
         return error_response(BadRequest("no such route; try GET /v1/credentials/NAME"), request, status)
 
     async def _credential(self, request: web.BaseRequest, peer: UnixPeer, name: str) -> web.Response:
-        params = dict(request.query) if request.query_string else {}
-        if params and len(params) != len(request.query):
-            raise BadRequest("a parameter is given twice")
-        credential = await self._service.get(Request(self.name, peer, name, params))
+        credential = await self._service.get(Request(self.name, peer, name, read_query(request)))
         body: dict[str, object] = {"token": credential.token.reveal(), "expires_at": rfc3339(credential.expires_at)}
         if credential.details:
             body["details"] = credential.details

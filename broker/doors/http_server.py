@@ -39,9 +39,22 @@ def error_response(error: BrokerError, request: web.BaseRequest, status: int = 0
         response = web.Response(text=error.message, status=status)
     else:
         response = json_response({"error": error.result, "message": error.message}, status)
+    return with_retry_after(response, error)
+
+
+def with_retry_after(response: web.Response, error: BrokerError) -> web.Response:
     if error.retry_after:
         response.headers["Retry-After"] = str(math.ceil(error.retry_after))
     return response
+
+
+def read_query(request: web.BaseRequest, spelling: Callable[[str], str] = str) -> dict[str, str]:
+    if not request.query_string:
+        return {}
+    query = {spelling(key): text for key, text in request.query.items()}
+    if len(query) != len(request.query):
+        raise BadRequest("a parameter is given twice")
+    return query
 
 
 async def read_body(request: web.BaseRequest) -> bytes:

@@ -11,7 +11,7 @@ from broker.callers.peers import UnixPeer
 from broker.core import policy
 from broker.core.caller import Caller
 from broker.core.credential import Secret
-from broker.core.errors import BadRequest
+from broker.core.errors import GARBAGE, BadRequest
 from broker.core.service import Service
 from broker.core.source import Offer, Request
 from broker.doors.http_server import json_response, read_body
@@ -38,7 +38,7 @@ class PullRequest(msgspec.Struct, rename="camel"):
 def read_request(body: bytes) -> PullRequest:
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=PullRequest)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except GARBAGE:
         raise BadRequest(f"stdin must be a CredentialProviderRequest of {API_VERSION}, with an image") from None
 
 

@@ -1,7 +1,6 @@
 """The metadata port, where the clouds' SDKs look for a token. It answers everything itself, and forwards nothing."""
 
 import asyncio
-import math
 from collections.abc import Mapping
 
 from aiohttp import web
@@ -14,7 +13,7 @@ from broker.core.rates import RateLimit
 from broker.core.service import POD_REQUESTS_AT_ONCE, POD_REQUESTS_PER_SECOND, REQUESTS, Service
 from broker.doors.azure_metadata import AzureMetadata
 from broker.doors.gcp_metadata import GcpMetadata
-from broker.doors.http_server import HttpDoor
+from broker.doors.http_server import HttpDoor, read_query, with_retry_after
 
 # A flood is answered no faster than this on each connection, which leaves the loop to its neighbours.
 LIMITED_DELAY = 0.1
@@ -49,10 +48,7 @@ class Metadata(HttpDoor[AddressPeer]):
         except BrokerError as error:
             if isinstance(error, Limited):
                 await asyncio.sleep(LIMITED_DELAY)
-            response = (cloud or self._clouds[0]).failure(error)
-            if error.retry_after:
-                response.headers["Retry-After"] = str(math.ceil(error.retry_after))
-            return response
+            return with_retry_after((cloud or self._clouds[0]).failure(error), error)
 
     def _admit(self, peer: AddressPeer) -> None:
         try:
@@ -65,7 +61,4 @@ class Metadata(HttpDoor[AddressPeer]):
 def _query(request: web.BaseRequest) -> Mapping[str, str]:
     if "X-Forwarded-For" in request.headers or "Forwarded" in request.headers:
         raise BadRequest("this request came through a proxy (X-Forwarded-For); add this address to NO_PROXY")
-    query = {key.lower(): text for key, text in request.query.items()}
-    if len(query) != len(request.query):
-        raise BadRequest("a parameter is given twice")
-    return query
+    return read_query(request, str.lower)

@@ -9,9 +9,9 @@ import aiohttp
 import msgspec
 
 from broker import __version__
-from broker.core import retry_after
 from broker.core.credential import Credential, Secret
-from broker.core.errors import UpstreamError
+from broker.core.errors import GARBAGE, UpstreamError
+from broker.core.replies import read_within, retry_after
 from broker.kube.login import ClusterConfig, watched_login
 
 # For calls. Watches have a pool of their own, so that no number of them can starve the calls.
@@ -19,8 +19,6 @@ MAX_CONNECTIONS = 256
 MAX_REPLY_BYTES = 128 * 2**20
 TIMEOUT = aiohttp.ClientTimeout(total=15, sock_connect=5)
 JSON = "application/json"
-# What decoding a reply can raise.
-GARBAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 T = TypeVar("T")
 # Takes a credential's name, and the `issued_at` of a token of it that was rejected.
@@ -124,20 +122,14 @@ class Cluster:
             )
         return self._sessions[for_watches]
 
-    async def _read(self, reply: aiohttp.ClientResponse) -> bytearray:
-        content = bytearray()
-        async for chunk in reply.content.iter_any():
-            content += chunk
-            if len(content) > MAX_REPLY_BYTES:
-                raise UpstreamError(f"cluster {self.name}: a reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-        return content
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        return await read_within(reply, MAX_REPLY_BYTES, f"cluster {self.name}")
 
     async def _refusal(self, reply: aiohttp.ClientResponse) -> ApiError:
         try:
             message = msgspec.json.decode(await self._read(reply), type=_Status).message
         except GARBAGE:
             message = "no reason given"
-        wait = retry_after.seconds(reply.headers.get("Retry-After"))
-        error = ApiError(f"cluster {self.name} answered {reply.status}: {message}", retry_after=wait)
+        error = ApiError(f"cluster {self.name} answered {reply.status}: {message}", retry_after=retry_after(reply))
         error.status = reply.status
         return error

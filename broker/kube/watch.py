@@ -8,11 +8,12 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import LineTooLong
 
 from broker.core import log
-from broker.core.errors import BrokerError, UpstreamError
+from broker.core.errors import GARBAGE, BrokerError, UpstreamError
 from broker.core.timing import backoff
-from broker.kube.cluster import GARBAGE, JSON, ApiError, Cluster
+from broker.kube.cluster import JSON, ApiError, Cluster
 from broker.kube.objects import Fields, Object
 
 PAGE_SIZE = 250
@@ -146,10 +147,9 @@ class Watch(Generic[T]):
 
 
 async def _lines(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    rest = b""
-    async for chunk in reply.content.iter_any():
-        *lines, rest = (rest + chunk).split(b"\n")
-        if max(map(len, (rest, *lines))) > MAX_EVENT_BYTES:
-            raise UpstreamError(f"a watch event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
-        for line in lines:
+    """A last line that is cut short is left out."""
+    try:
+        while (line := await reply.content.readline(max_line_length=MAX_EVENT_BYTES)).endswith(b"\n"):
             yield line
+    except LineTooLong:
+        raise UpstreamError(f"a watch event is over the limit of {MAX_EVENT_BYTES >> 20} MiB") from None

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from broker.cloud.azure_login import CLIENT_ID, TENANT_ID, AzureLogin, as_scope
-from broker.cloud.claims import unverified_claims
 from broker.cloud.http import Http
 from broker.core.caller import Caller, Pod
+from broker.core.claims import unverified_claims
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BadRequest, Denied, Refused
 from broker.core.formats import HttpsUrl

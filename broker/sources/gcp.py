@@ -1,11 +1,11 @@
 """`gcp`: the config of a Google identity. `gcp_source` mints it, and is imported with the SDK only to serve."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
+from broker.cloud.gce import default_metadata_url
 from broker.core.caller import Pod
 from broker.core.formats import Format, HttpsUrl, Name, Url, Word
 from broker.core.policy import PodRule
@@ -73,7 +73,7 @@ class Gcp(SourceConfig, kw_only=True):
         return self.iam_url or "https://" + re.sub(r"^sts\b", "iamcredentials", urlsplit(self.sts_url).netloc)
 
     def metadata(self) -> str:
-        return self.metadata_url or f"http://{os.environ.get('GCE_METADATA_HOST', 'metadata.google.internal')}"
+        return self.metadata_url or default_metadata_url()
 
     def build(self, context: Context) -> Source:
         from broker.sources.cloud_parts.gcp_source import GcpSource

@@ -14,7 +14,7 @@ from jwt.algorithms import RSAAlgorithm
 
 from broker.core import log
 from broker.core.clock import Clock
-from broker.core.errors import SetupError
+from broker.core.errors import GARBAGE, SetupError
 from broker.core.files import read_bytes
 from broker.core.formats import Url
 from broker.core.settings import Between, Duration, Section
@@ -96,7 +96,7 @@ class Signer:
             ring = msgspec.json.decode(read_bytes(self.file), type=_Ring)
             for key in (ring.upcoming, ring.current, *ring.retired):
                 _private_key(key.pem)
-        except (msgspec.DecodeError, ValueError):
+        except (*GARBAGE, ValueError):
             ring = None
         if ring is None or ring.version != VERSION:
             raise SetupError(f"{self.file} is damaged or from a newer nodecred; restore it, or remove it for new keys")

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from broker.cloud import http
 from broker.cloud.azure import AzureTokens
 from broker.cloud.azure_login import ARM_SCOPE, EXCHANGE_AUDIENCE, TENANT_ID, AzureLogin
-from broker.cloud.claims import unverified_claims
 from broker.cloud.gce import Instance
 from broker.cloud.google import CLOUD_PLATFORM, GoogleTokens
 from broker.config.load import load_node
+from broker.core.claims import unverified_claims
 from broker.core.credential import Secret
 from broker.core.errors import Refused, SetupError, UpstreamError
 from broker.sources.gcp import EMAIL, Gcp

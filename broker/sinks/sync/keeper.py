@@ -1,16 +1,16 @@
 """Brings one Secret to where it should be."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import jwt
 from prometheus_client import Counter
 
 from broker.core import log, timing
+from broker.core.claims import unverified_claims
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Credential
-from broker.core.errors import BrokerError, UpstreamError
-from broker.core.minter import MAX_LIFETIME
+from broker.core.errors import BrokerError
+from broker.core.minter import received
 from broker.core.rates import RateLimit
 from broker.kube.cluster import ApiError, Cluster
 from broker.kube.objects import Object
@@ -90,7 +90,7 @@ class Keeper:
         target.step = "TokenRequestFailed"
         credential = await self._mint(target.place)
         # The account may have been made again since the watch last spoke, and the token knows best.
-        account_uid = _account_uid(credential) or account_uid
+        account_uid = unverified_claims(credential.token).kubernetes.serviceaccount.uid or account_uid
         if stored and stored.owner and stored.account_uid == account_uid and credential.expires_at <= stored.expires_at:
             # The lifetime has been cut, and the token in place still outlasts a new one.
             target.due_at = max(stored.expires_at - credential.lifetime / 2, credential.issued_at + 1)
@@ -116,10 +116,7 @@ class Keeper:
 
     async def _mint(self, place: Place) -> Credential:
         credential = await request_token(self._provider, place.namespace, place.name, self._config.lifetime)
-        credential = replace(credential, issued_at=self._clock.now())
-        if not timing.is_servable(credential, credential.issued_at) or credential.lifetime > MAX_LIFETIME:
-            raise UpstreamError("the new token has expired by this node's clock, or lasts absurdly long; check clocks")
-        return credential
+        return received(credential, self._clock.now(), f"cluster {self._provider.name}")
 
     async def _read(self, target: Target) -> Stored | None:
         try:
@@ -167,11 +164,3 @@ class Keeper:
 
 def _path(place: Place) -> str:
     return f"/api/v1/namespaces/{place.namespace}/secrets/{place.name}"
-
-
-def _account_uid(credential: Credential) -> str | None:
-    try:
-        claims = jwt.decode(credential.token.reveal(), options={"verify_signature": False})
-        return str(claims["kubernetes.io"]["serviceaccount"]["uid"])
-    except (jwt.InvalidTokenError, LookupError, TypeError):
-        return None

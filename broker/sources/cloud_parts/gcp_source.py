@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from broker.cloud.claims import unverified_claims
 from broker.cloud.gce import Instance
 from broker.cloud.google import CLOUD_PLATFORM, DEFAULT_SCOPES, GoogleTokens
 from broker.core.caller import Caller, Pod
+from broker.core.claims import unverified_claims
 from broker.core.credential import Credential, Secret
 from broker.core.errors import BadRequest, Denied
 from broker.core.formats import WORD

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from cachetools import LRUCache
 
-from broker.cloud.claims import unverified_claims
 from broker.core.caller import Pod
+from broker.core.claims import unverified_claims
 from broker.core.credential import Secret
 from broker.core.errors import Denied
 from broker.core.formats import Format

@@ -1,10 +1,19 @@
-"""What a JWT says of itself. Nothing here is verified, so it serves for advice and expiry only."""
+"""What a JWT says of itself. Nothing here is verified, so it never decides who a caller is."""
 
 import base64
 
 import msgspec
 
 from broker.core.credential import Secret
+from broker.core.errors import GARBAGE
+
+
+class _Account(msgspec.Struct, frozen=True):
+    uid: str = ""
+
+
+class _Kubernetes(msgspec.Struct, frozen=True):
+    serviceaccount: _Account = _Account()
 
 
 class UnverifiedClaims(msgspec.Struct):
@@ -12,6 +21,7 @@ class UnverifiedClaims(msgspec.Struct):
     sub: str = "?"
     aud: str | list[str] = "?"
     exp: float = 0.0
+    kubernetes: _Kubernetes = msgspec.field(default=_Kubernetes(), name="kubernetes.io")
 
     def to_register(self) -> str:
         audience = self.aud if isinstance(self.aud, str) else ", ".join(self.aud)
@@ -22,5 +32,5 @@ def unverified_claims(token: Secret) -> UnverifiedClaims:
     try:
         payload = base64.urlsafe_b64decode(token.reveal().split(".")[1] + "==")
         return msgspec.json.decode(payload, type=UnverifiedClaims)
-    except (IndexError, ValueError, msgspec.DecodeError, RecursionError):
+    except (*GARBAGE, IndexError, ValueError):
         return UnverifiedClaims()
