@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -71,6 +72,7 @@ class Http:
                 data=data,
                 json=json,
                 ssl=self._tls.get() if parts.scheme == "https" else True,
+                proxy=None if self._direct else _proxy_for(parts),
                 allow_redirects=False,
             ) as reply:
                 if reply.status in (408, 429) or reply.status // 100 not in (2, 4):
@@ -93,6 +95,11 @@ class Http:
             headers={"User-Agent": f"nodecred/{__version__}"},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=TIMEOUT,
-            trust_env=not self._direct,
         )
         return self._session
+
+
+def _proxy_for(url: SplitResult) -> str | None:
+    """Not aiohttp's `trust_env`, which also sends a login from ~/.netrc, and takes two threads for each call."""
+    proxy = getproxies_environment().get(url.scheme)
+    return proxy if proxy and not proxy_bypass(url.netloc) else None
