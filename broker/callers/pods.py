@@ -26,9 +26,9 @@ class Pods:
         node_name: str,
         store: Store[Pod],
         on_gone: Callable[[str], None],
-        on_relabel: Callable[[], None],
+        on_relabel: Callable[[str], None],
     ) -> None:
-        """`on_gone` gets a pod's UID."""
+        """Both callbacks get a pod's UID."""
         self._node_name, self._store = node_name, store
         self._on_gone, self._on_relabel = on_gone, on_relabel
         self._watch: Watch[PodObject] | None = None
@@ -85,7 +85,7 @@ class Pods:
         self._news.set()
         self._news = asyncio.Event()
         if before and before.labels != pod.labels:
-            self._on_relabel()
+            self._on_relabel(pod.uid)
 
     def deleted(self, item: PodObject) -> None:
         self._remove(item.metadata.uid)

@@ -1,27 +1,24 @@
 """The one way through: identify, authorize, take from the cache or mint, audit."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from typing import NoReturn
 
 from prometheus_client import Counter, Gauge
 
-from broker.core import log, policy
+from broker.core import grants, log
 from broker.core.cache import Cache
 from broker.core.caller import DAEMON, Caller, Daemon, Pod, Stranger
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Credential
 from broker.core.entries import Entry
 from broker.core.errors import BadRequest, BrokerError, Denied, NotYet, UpstreamError
-from broker.core.formats import NAME
 from broker.core.rates import Quota, RateLimit
 from broker.core.source import Grant, Offer, Request
 
-MAX_PARAMS = 8
-MAX_PARAM_LENGTH = 4096
 MAX_WATCHES_PER_CALLER = 128
 POD_REQUESTS_PER_SECOND, POD_REQUESTS_AT_ONCE = 100, 500
 DENIALS_PER_SECOND, DENIALS_AT_ONCE = 20, 200
@@ -41,7 +38,8 @@ class Service:
         self._pod_requests = RateLimit("requests from this pod", POD_REQUESTS_PER_SECOND, POD_REQUESTS_AT_ONCE, clock)
         self._denials = RateLimit("denied requests", DENIALS_PER_SECOND, DENIALS_AT_ONCE, clock)
         self._watches = Quota("watches")
-        self._watchers: set[asyncio.Event] = set()
+        # By the caller's key, so that news of one pod wakes no other's streams.
+        self._watchers: dict[str, set[asyncio.Event]] = {}
         self._in_flight = 0
         self._settled: asyncio.Event | None = None
         IN_FLIGHT.set_function(lambda: self._in_flight)
@@ -54,9 +52,15 @@ class Service:
         self._cache.drop(lambda key: key in held and sources[key.fingerprint].has_outdated(held[key]))
         self.recheck_streams()
 
-    def recheck_streams(self) -> None:
-        for watcher in self._watchers:
-            watcher.set()
+    def recheck_streams(self, pod_uid: str | None = None) -> None:
+        """Those of one pod, or all."""
+        for key in [pod_uid] if pod_uid else self._watchers:
+            for watcher in self._watchers.get(key, ()):
+                watcher.set()
+
+    def forget_pod(self, uid: str) -> None:
+        self._cache.drop_pod(uid)
+        self.recheck_streams(uid)
 
     async def get(self, request: Request) -> Credential:
         self._in_flight += 1
@@ -78,23 +82,21 @@ class Service:
 
     async def watch(self, request: Request) -> AsyncGenerator[Credential, None]:
         """The credential, and then each renewal. Upstream trouble after the first is waited out."""
-        caller = await request.peer.identify()
-        most = 2**31 if isinstance(caller, Daemon) else MAX_WATCHES_PER_CALLER
-        self._watches.take(caller.key, most)
-        self._watchers.add(woken := asyncio.Event())
-        try:
+        with self._watching(await request.peer.identify()) as woken:
             last = await self.get(request)
             yield last
             request = replace(request, recheck=True)
             while not self._settled:
                 woken.clear()
-                entry = self._cache.entry(await self.authorize(request))
+                offers = self.offers
+                grant = await self.authorize(request)
+                entry = self._cache.entry(grant)
                 entry.watchers.add(woken)
                 try:
-                    credential = last
-                    with suppress(UpstreamError, NotYet):
-                        credential = await self._fetch(request)
-                    if (credential.token, credential.expires_at) != (last.token, last.expires_at):
+                    credential = await self._renewal(entry, last)
+                    # If the config changed during the mint, this stream has been woken, and the new one decides.
+                    if credential and offers is self.offers:
+                        self._audit_first_receipt(request, grant, entry, credential)
                         yield (last := credential)
                     with suppress(TimeoutError):
                         async with asyncio.timeout(WATCH_RECHECK):
@@ -102,9 +104,18 @@ class Service:
                 finally:
                     entry.watchers.discard(woken)
             raise NotYet("the daemon is restarting; connect again")
-        finally:
-            self._watchers.discard(woken)
-            self._watches.give_back(caller.key)
+
+    async def refresh(self, name: str, *, even_if_unused: bool) -> tuple[int, int]:
+        """Drops a credential's tokens and mints them anew. Gives how many of each."""
+        dropped = [entry for entry in self._cache.entries() if entry.key.name == name]
+        self._cache.drop(lambda key: key.name == name)
+        # A proof that a caller passed may have expired, so those wait until they are asked for again.
+        wanted = [entry.grant for entry in dropped if entry.grant and not entry.grant.order.proof]
+        if not wanted and even_if_unused:
+            with suppress(Denied, BadRequest):
+                wanted = [await self.authorize(Request("operator", DAEMON, name))]
+        await asyncio.gather(*(self._cache.get(self._cache.entry(grant)) for grant in wanted))
+        return len(dropped), len(wanted)
 
     async def authorize(self, request: Request) -> Grant:
         """What the caller would get, with nothing minted."""
@@ -114,7 +125,7 @@ class Service:
         try:
             if request.choose:
                 request = await request.choose(caller, self.offers)
-            return await self._grant(request, caller)
+            return await grants.grant(self.offers, request, caller)
         except Denied as denial:
             self.deny(request, caller, denial)
 
@@ -145,34 +156,24 @@ class Service:
         self._audit_first_receipt(request, grant, entry, credential)
         return credential
 
-    async def _grant(self, request: Request, caller: Caller) -> Grant:
-        if request.params:
-            _check_size(request.params)
-        if request.kind:
-            return await self._first_of_kind(request, caller)
-        offer = self.offers.get(request.name)
-        if offer and policy.allows(offer.allow, caller):
-            return Grant(offer, await offer.source.order(request, caller), caller)
-        NAME.check(request.name, "a credential's name")
-        raise Denied(
-            f"no credential {request.name} for this caller; check the name and its allow rules with nodecred doctor",
-            cause=policy.why_not(offer.allow, caller) if offer else "the config has no credential of this name",
-        )
+    async def _renewal(self, entry: Entry, last: Credential) -> Credential | None:
+        with suppress(UpstreamError, NotYet):
+            credential = await self._cache.get(entry)
+            if (credential.token, credential.expires_at) != (last.token, last.expires_at):
+                return credential
+        return None
 
-    async def _first_of_kind(self, request: Request, caller: Caller) -> Grant:
-        of_kind = [offer for offer in self.offers.values() if offer.kind == request.kind]
-        denial = None
-        for offer in of_kind:
-            if policy.allows(offer.allow, caller):
-                try:
-                    return Grant(offer, await offer.source.order(request, caller), caller)
-                except Denied as error:
-                    denial = denial or error
-        reasons = "; ".join(f"{offer.name}: {policy.why_not(offer.allow, caller)}" for offer in of_kind)
-        raise denial or Denied(
-            f"no {request.kind} identity for this caller; check the allow rules with nodecred doctor",
-            cause=reasons or "the config has no credential of this kind",
-        )
+    @contextmanager
+    def _watching(self, caller: Caller) -> Iterator[asyncio.Event]:
+        with self._watches.holding(caller.key, 2**31 if isinstance(caller, Daemon) else MAX_WATCHES_PER_CALLER):
+            watchers = self._watchers.setdefault(caller.key, set())
+            watchers.add(woken := asyncio.Event())
+            try:
+                yield woken
+            finally:
+                watchers.remove(woken)
+                if not watchers:
+                    del self._watchers[caller.key]
 
     @staticmethod
     def _audit_first_receipt(request: Request, grant: Grant, entry: Entry, credential: Credential) -> None:
@@ -187,8 +188,3 @@ class Service:
                 expires_at=rfc3339(credential.expires_at),
                 **({"for": grant.order.pod.label} if grant.order.pod else {}),
             )
-
-
-def _check_size(params: Mapping[str, str]) -> None:
-    if len(params) > MAX_PARAMS or any(len(key) + len(value) > MAX_PARAM_LENGTH for key, value in params.items()):
-        raise BadRequest(f"the limit is {MAX_PARAMS} parameters of {MAX_PARAM_LENGTH} characters each")

@@ -12,6 +12,13 @@ from broker.core.errors import BadRequest
 from broker.core.policy import Rule
 
 
+class Family(NamedTuple):
+    """Kinds that serve one purpose."""
+
+    description: str
+    kinds: tuple[str, ...]
+
+
 @dataclass(slots=True)
 class Request:
     """What every door turns its wire format into."""
@@ -21,6 +28,8 @@ class Request:
     name: str = ""
     # The caller's own text, such as a scope. Only the source knows how to validate it.
     params: Mapping[str, str] = field(default_factory=dict)
+    # What the named credential must be, for the door to pass it on.
+    needs: Family | None = None
     # In place of a name: the first credential of this kind that has something for the caller.
     kind: str = ""
     # In place of a name: works one out. It runs inside the service call, so its denials are audited too.

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from broker.callers.pods import Pods
 from broker.config.node import NodeConfig
 from broker.config.references import fingerprints
-from broker.core.cache import Cache
 from broker.core.clock import Clock
 from broker.core.minter import MINT_TIMEOUT
 from broker.core.service import Service
@@ -27,7 +26,6 @@ class Lasting:
     """What outlives a reload."""
 
     clock: Clock
-    cache: Cache
     service: Service
     pods: Pods
     signer: Signer

@@ -45,8 +45,10 @@ class NodeDaemon:
         entries = Entries(clock, Store(node.private / "cache", Saved))
         self._cache = Cache(Minter(clock).mint, entries, clock)
         self._service = Service(self._cache, clock)
-        pods = Pods(node.name, Store(node.private / "pods", Pod), self._forget_pod, self._service.recheck_streams)
-        self._lasting = Lasting(clock, self._cache, self._service, pods, Signer(node.state_dir, clock), self._sockets)
+        pods = Pods(
+            node.name, Store(node.private / "pods", Pod), self._service.forget_pod, self._service.recheck_streams
+        )
+        self._lasting = Lasting(clock, self._service, pods, Signer(node.state_dir, clock), self._sockets)
         self._places: list[Place] = []
         self._retiring: set[asyncio.Task[None]] = set()
         self._running = Running(config_file, self._prepare(config, None))
@@ -152,10 +154,6 @@ class NodeDaemon:
         await self._jobs.ended()
         await self._running.assembly.close()
         log.info("stopped")
-
-    def _forget_pod(self, uid: str) -> None:
-        self._cache.drop_pod(uid)
-        self._service.recheck_streams()
 
 
 def _lock(private_dir: Path) -> None:

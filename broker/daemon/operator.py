@@ -1,15 +1,13 @@
 """The gRPC calls behind `status`, `whoami`, `refresh` and `doctor`."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from broker import __version__
 from broker.core import log, policy
-from broker.core.caller import DAEMON, Caller, HostProcess, Peer, Pod
+from broker.core.caller import Caller, HostProcess, Peer, Pod
 from broker.core.errors import BadRequest, Denied, SetupError
 from broker.core.formats import NAME
 from broker.core.source import Request
@@ -39,8 +37,7 @@ class Operator:
         self, running: Running, lasting: Lasting, statuses: CredentialStatuses, reload: Callable[[], None]
     ) -> None:
         self._running, self._statuses, self._reload = running, statuses, reload
-        self._service, self._cache, self._pods = lasting.service, lasting.cache, lasting.pods
-        self._sockets = lasting.sockets
+        self._service, self._pods, self._sockets = lasting.service, lasting.pods, lasting.sockets
 
     def calls(self) -> dict[str, Call]:
         return {
@@ -84,15 +81,8 @@ class Operator:
         if config is None:
             raise BadRequest(f"the config has no credential {name}; nodecred status lists them")
         log.audit("refresh", credential=name, caller=caller.label)
-        dropped = [entry for entry in self._cache.entries() if entry.key.name == name]
-        self._cache.drop(lambda key: key.name == name)
-        # A proof that a caller passed may have expired, so those wait until they are asked for again.
-        grants = [entry.grant for entry in dropped if entry.grant and not entry.grant.order.proof]
-        if not grants and not config.needs_calling_pod():
-            with suppress(Denied, BadRequest):
-                grants = [await self._service.authorize(Request("operator", DAEMON, name))]
-        await asyncio.gather(*(self._cache.get(self._cache.entry(grant)) for grant in grants))
-        return pb.RefreshResponse(dropped=len(dropped), minted=len(grants))
+        dropped, minted = await self._service.refresh(name, even_if_unused=not config.needs_calling_pod())
+        return pb.RefreshResponse(dropped=dropped, minted=minted)
 
     async def _reload_config(self, message: pb.ReloadRequest, peer: Peer) -> pb.ReloadResponse:
         await self._operator(peer)

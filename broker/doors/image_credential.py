@@ -1,23 +1,21 @@
 """The kubelet's image credential provider protocol, on behalf of `nodecred-image`."""
 
 import re
-from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 from aiohttp import web
 
 from broker.callers.peers import UnixPeer
-from broker.core import policy
-from broker.core.caller import Caller
 from broker.core.credential import Secret
 from broker.core.errors import GARBAGE, BadRequest
 from broker.core.service import Service
-from broker.core.source import Offer, Request
+from broker.core.source import Family, Request
 from broker.doors.http_server import json_response, read_body
 
 API_VERSION = "credentialprovider.kubelet.k8s.io/v1"
-KINDS = ("acr", "artifact-registry")
+# Any other kind knows nothing of registries, and its token would go to whichever one the pod named.
+LOGINS = Family("a registry login", ("acr", "artifact-registry"))
 MAX_IMAGE_LENGTH = 1024
 _IMAGE = re.compile(r"(?:([A-Za-z0-9.-]+(?::[0-9]{1,5})?)/)?[a-z0-9][\w./-]*(?::[\w.-]+)?(?:@[\w.+-]+:\w+)?", re.ASCII)
 # The kubelet may be set to pass others too.
@@ -60,15 +58,8 @@ class ImageCredentials:
         annotations = pull.service_account_annotations or {}
         params = {key: text for key, text in annotations.items() if _ANNOTATIONS.fullmatch(key)}
         proof = Secret(pull.service_account_token) if pull.service_account_token else None
-        wanted = Request("image", peer, name, {**params, "registry": registry}, proof=proof)
-
-        async def of_a_registry_kind(caller: Caller, offers: Mapping[str, Offer]) -> Request:
-            # Any other kind knows nothing of registries, and its token would go to whichever one the pod named.
-            if (offer := offers.get(name)) and offer.kind not in KINDS and policy.allows(offer.allow, caller):
-                raise BadRequest(f"{name} is not a registry login; name a credential of kind {' or '.join(KINDS)}")
-            return wanted
-
-        credential = await self._service.get(Request("image", peer, name, choose=of_a_registry_kind))
+        wanted = Request("image", peer, name, {**params, "registry": registry}, needs=LOGINS, proof=proof)
+        credential = await self._service.get(wanted)
         login = {"username": credential.details["username"], "password": credential.token.reveal()}
         return json_response(
             {

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from broker.core import minter, service
+from broker.core import grants, minter, service
 from broker.core.entries import MAX_ENTRIES_PER_OWNER
 from broker.core.errors import BadRequest, Denied, Limited, NotYet, Refused, UpstreamError
 from broker.core.policy import Rule
@@ -315,6 +315,35 @@ async def test_news_of_other_pods_does_not_use_up_a_watching_pods_rate(rig):
     renewal.cancel()
 
 
+async def test_news_of_a_pod_has_only_its_own_streams_authorized_again_and_those_once(rig):
+    streams = [rig.service.watch(rig.request(caller=pod(name))) for name in "pq"]
+    for stream in streams:
+        await anext(stream)
+    renewals = [asyncio.ensure_future(anext(stream)) for stream in streams]
+    await settle()
+    asked, order = [], rig.source.order
+    rig.source.order = lambda request, caller: asked.append(caller.uid) or order(request, caller)
+    rig.service.recheck_streams("p")
+    rig.service.forget_pod("another")
+    await settle()
+    assert asked == ["p"]
+    for renewal in renewals:
+        renewal.cancel()
+
+
+async def test_a_renewal_that_was_minted_while_the_rules_tightened_does_not_reach_the_stream(rig):
+    stream = rig.service.watch(rig.request())
+    await anext(stream)
+    rig.source.gate.clear()
+    rig.clock.advance(4000)
+    renewal = asyncio.ensure_future(anext(stream))
+    await settle()
+    rig.offer("a", allow=(Rule(uid=1),), source=rig.source)
+    rig.source.gate.set()
+    with pytest.raises(Denied):
+        await renewal
+
+
 async def test_watches_are_limited_for_each_caller(rig):
     streams = [rig.service.watch(rig.request()) for _ in range(service.MAX_WATCHES_PER_CALLER + 2)]
     for stream in streams[:-2]:
@@ -341,7 +370,7 @@ async def test_denials_are_limited_so_that_they_cannot_flood_the_log(rig, capsys
     assert sum(isinstance(each, Denied) for each in results) == len(audit_lines(capsys)) == service.DENIALS_AT_ONCE
 
 
-@pytest.mark.parametrize("params", [dict.fromkeys("bcdefghij", "x"), {"scope": "x" * service.MAX_PARAM_LENGTH}])
+@pytest.mark.parametrize("params", [dict.fromkeys("bcdefghij", "x"), {"scope": "x" * grants.MAX_PARAM_LENGTH}])
 async def test_parameters_are_limited(rig, params):
     with pytest.raises(BadRequest, match="the limit is"):
         await rig.get(**params)
