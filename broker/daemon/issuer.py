@@ -12,9 +12,10 @@ from broker.callers.peers import AnonymousPeer
 from broker.config.load import load_issuer
 from broker.core import log
 from broker.core.clock import Clock
-from broker.core.errors import BrokerError, SetupError
+from broker.core.errors import SetupError
 from broker.daemon.issuer_port import IssuerPort
-from broker.daemon.process import Job, Jobs, on_hangup
+from broker.daemon.process import Job, Jobs
+from broker.daemon.reloads import Reloads
 from broker.daemon.sockets import Sockets, bound_address
 from broker.daemon.systemd import Notifier
 from broker.doors.grpc_relay import Relay
@@ -39,7 +40,7 @@ RELOAD_OK = Gauge(
 
 class IssuerDaemon:
     def __init__(self, config: IssuerConfig, jobs: Jobs, config_file: Path | None = None) -> None:
-        self._settings, self._jobs, self._config_file = config.issuer, jobs, config_file
+        self._settings, self._jobs, self._notifier = config.issuer, jobs, Notifier()
         self._cluster = Cluster("local", ClusterConfig(kubeconfig=config.issuer.kubeconfig))
         self._cluster.login.get()
         self._tokens = Tokens(self._cluster, config.issuer.token_lifetime, Clock())
@@ -49,11 +50,10 @@ class IssuerDaemon:
         most = config.issuer.max_streams_per_address
         self._join = Join(admission, self._tokens, lambda peer: relay.peer(peer).origin, most)
         self._port = IssuerPort(config.issuer, relay, self._join)
-        self._retiring: set[asyncio.Task[None]] = set()
-        RELOAD_OK.set(1)
+        self._reloads = Reloads(config_file, self._reread, self._switch_to, RELOAD_OK, self._notifier, jobs.stop)
 
     async def run(self) -> None:
-        notifier, sockets = Notifier(), Sockets()
+        notifier, sockets = self._notifier, Sockets()
         listening = sockets.get(("issuer.listen", self._settings.listen))
         metrics = sockets.get(("issuer.metrics", self._settings.metrics))
         approver, rbac = Approver(self._cluster), RbacWatch(self._cluster, GROUP)
@@ -69,7 +69,7 @@ class IssuerDaemon:
             "watchdog": notifier.feed_watchdog,
         }
         self._jobs.become(jobs)
-        on_hangup(self._reload)
+        self._reloads.listen()
         log.info("serving", version=__version__, listen=bound_address(listening), metrics=bound_address(metrics))
         notifier.ready("serving")
         await self._jobs.stop.wait()
@@ -89,24 +89,15 @@ class IssuerDaemon:
             await self._port.follow_certificate()
             self._join.admission.reread()
 
-    def _reload(self) -> None:
-        if self._config_file is None or self._jobs.stop.is_set():
-            return
-        try:
-            config = load_issuer(self._config_file)
-            if config.issuer != self._settings:
-                raise SetupError(f"{self._config_file}: a change under [issuer] needs a restart")
-            admission = Admission(config.attestors, self._cluster)
-        except BrokerError as error:
-            RELOAD_OK.set(0)
-            log.error("the new config was turned down, and nothing changed", problem=error.message)
-            return
-        task = asyncio.create_task(_retire(self._join.admission))
-        self._retiring.add(task)
-        task.add_done_callback(self._retiring.discard)
+    def _reread(self, file: Path) -> Admission:
+        config = load_issuer(file)
+        if config.issuer != self._settings:
+            raise SetupError(f"{file}: a change under [issuer] needs a restart")
+        return Admission(config.attestors, self._cluster)
+
+    def _switch_to(self, admission: Admission) -> None:
+        self._jobs.do_once(_retire(self._join.admission))
         self._join.admission = admission
-        RELOAD_OK.set(1)
-        log.info("reloaded the config", file=self._config_file)
 
 
 async def _retire(admission: Admission) -> None:

@@ -19,7 +19,7 @@ from broker.core.cache import Cache
 from broker.core.caller import Pod
 from broker.core.clock import Clock
 from broker.core.entries import Entries, Saved
-from broker.core.errors import SetupError, explained
+from broker.core.errors import SetupError
 from broker.core.minter import Minter, count_from_zero
 from broker.core.service import Service
 from broker.core.status import CredentialStatuses, SinkStatuses
@@ -28,7 +28,8 @@ from broker.core.writing import make_private_folder
 from broker.daemon.assembly import Assembly, Lasting
 from broker.daemon.doors import Doors
 from broker.daemon.operator import Operator, Running
-from broker.daemon.process import Job, Jobs, on_hangup
+from broker.daemon.process import Job, Jobs
+from broker.daemon.reloads import Reloads
 from broker.daemon.sockets import Place, Sockets, bound_address
 from broker.daemon.systemd import Notifier
 from broker.sources.signer import Signer
@@ -50,13 +51,13 @@ class NodeDaemon:
         )
         self._lasting = Lasting(clock, self._service, pods, Signer(node.state_dir, clock), self._sockets)
         self._places: list[Place] = []
-        self._retiring: set[asyncio.Task[None]] = set()
-        self._running = Running(config_file, self._prepare(config, None))
+        self._running = Running(self._prepare(config, None))
+        self._reloads = Reloads(config_file, self._reread, self._switch_to, RELOAD_OK, self._notifier, jobs.stop)
 
         statuses = CredentialStatuses(self._service, self._cache, clock)
         REGISTRY.register(statuses)
         REGISTRY.register(SinkStatuses(self._running.sink_statuses))
-        operator = Operator(self._running, self._lasting, statuses, self._reload)
+        operator = Operator(self._running, self._lasting, statuses, self._reloads)
         self._doors = Doors(self._lasting, self._running, operator, jobs.stop)
 
     async def run(self, on_ready: Callable[[str], None]) -> None:
@@ -64,7 +65,7 @@ class NodeDaemon:
         try:
             await self._doors.grpc.start()
             self._apply(self._running.assembly)
-            on_hangup(self._reload)
+            self._reloads.listen()
             config = self._running.assembly.config
             metrics = self._metrics_address(config)
             log.info(
@@ -78,7 +79,6 @@ class NodeDaemon:
             self._sockets.close_all_but(())
 
     def _prepare(self, config: NodeConfig, previous: Assembly | None) -> Assembly:
-        """Everything that can fail, and nothing that shows."""
         try:
             for place in Doors.places(config):
                 self._sockets.get(place)
@@ -94,13 +94,11 @@ class NodeDaemon:
     def _apply(self, assembly: Assembly) -> None:
         config, signer = assembly.config, self._lasting.signer
         signer.issuer, signer.rotate_every = assembly.jwt_issuer, config.signer.rotate_every
-        self._running.assembly, self._running.config_error = assembly, ""
-        self._running.loaded_at = self._lasting.clock.now()
+        self._running.assembly, self._running.loaded_at = assembly, self._lasting.clock.now()
         self._places = Doors.places(config)
         self._service.configure(assembly.offers)
         sinks: dict[Hashable, Job] = {sink: sink.run for sink in assembly.sinks}
         self._jobs.become(self._background_jobs() | sinks | self._doors.jobs(config))
-        RELOAD_OK.set(1)
         count_from_zero(assembly.offers)
         for warning in config.warnings():
             log.warning("the config has a gap", problem=warning)
@@ -112,29 +110,18 @@ class NodeDaemon:
             jobs["pods", local] = partial(self._lasting.pods.run, local)
         return jobs
 
-    def _reload(self) -> None:
-        running, previous = self._running, self._running.assembly
-        if running.config_file is None or self._jobs.stop.is_set():
-            return
-        self._notifier.reloading()
-        try:
-            config = load_node(running.config_file)
-            for key in _NEED_RESTART:
-                if getattr(config.node, key) != getattr(previous.config.node, key):
-                    raise SetupError(f"{running.config_file}: node.{key}: a change to this key takes a restart")
-            config.check_files()
-            assembly = self._prepare(config, previous)
-        except Exception as error:
-            running.config_error = explained(error).message
-            RELOAD_OK.set(0)
-            log.error("the new config was turned down, and nothing changed", problem=running.config_error)
-            self._notifier.ready(f"serving the previous config: {running.config_error}")
-            return
+    def _reread(self, file: Path) -> Assembly:
+        config, previous = load_node(file), self._running.assembly
+        for key in _NEED_RESTART:
+            if getattr(config.node, key) != getattr(previous.config.node, key):
+                raise SetupError(f"{file}: node.{key}: a change to this key takes a restart")
+        config.check_files()
+        return self._prepare(config, previous)
+
+    def _switch_to(self, assembly: Assembly) -> None:
+        previous = self._running.assembly
         self._apply(assembly)
-        self._retiring.add(task := asyncio.create_task(self._retire(previous, assembly)))
-        task.add_done_callback(self._retiring.discard)
-        log.info("reloaded the config", file=running.config_file)
-        self._notifier.ready("serving")
+        self._jobs.do_once(self._retire(previous, assembly))
 
     async def _retire(self, previous: Assembly, successor: Assembly) -> None:
         await self._jobs.ended()

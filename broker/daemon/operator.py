@@ -1,9 +1,8 @@
 """The gRPC calls behind `status`, `whoami`, `refresh` and `doctor`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from broker import __version__
 from broker.core import log, policy
@@ -13,6 +12,7 @@ from broker.core.formats import NAME
 from broker.core.source import Request
 from broker.core.status import CredentialStatuses, Status
 from broker.daemon.assembly import Assembly, Lasting
+from broker.daemon.reloads import Reloads
 from broker.doctor.findings import failed, failed_with, passed
 from broker.doors.grpc import timestamp
 from broker.doors.grpc_server import Call
@@ -23,10 +23,8 @@ from broker.proto import broker_pb2 as pb
 class Running:
     """The config in force."""
 
-    config_file: Path | None
     assembly: Assembly
     loaded_at: float = 0.0
-    config_error: str = ""
 
     def sink_statuses(self) -> list[Status]:
         return [sink.status() for sink in self.assembly.sinks]
@@ -34,9 +32,9 @@ class Running:
 
 class Operator:
     def __init__(
-        self, running: Running, lasting: Lasting, statuses: CredentialStatuses, reload: Callable[[], None]
+        self, running: Running, lasting: Lasting, statuses: CredentialStatuses, reloads: Reloads[Assembly]
     ) -> None:
-        self._running, self._statuses, self._reload = running, statuses, reload
+        self._running, self._statuses, self._reloads = running, statuses, reloads
         self._service, self._pods, self._sockets = lasting.service, lasting.pods, lasting.sockets
 
     def calls(self) -> dict[str, Call]:
@@ -67,9 +65,9 @@ class Operator:
         return pb.GetStatusResponse(
             version=__version__,
             node=running.assembly.config.node.name,
-            config_file=str(running.config_file or ""),
+            config_file=str(self._reloads.file or ""),
             config_loaded_at=timestamp(running.loaded_at),
-            config_error=running.config_error,
+            config_error=self._reloads.problem,
             config_digest=running.assembly.config.digest(),
             credentials=map(_item, self._statuses.all()),
             sinks=map(_item, running.sink_statuses()),
@@ -86,11 +84,11 @@ class Operator:
 
     async def _reload_config(self, message: pb.ReloadRequest, peer: Peer) -> pb.ReloadResponse:
         await self._operator(peer)
-        if self._running.config_file is None:
+        if self._reloads.file is None:
             raise BadRequest("serve --dev has no config to reload")
-        self._reload()
-        if self._running.config_error:
-            raise SetupError(f"nothing changed: {self._running.config_error}")
+        self._reloads.reload()
+        if self._reloads.problem:
+            raise SetupError(f"nothing changed: {self._reloads.problem}")
         return pb.ReloadResponse()
 
     async def _diagnose(self, message: pb.DiagnoseRequest, peer: Peer) -> pb.DiagnoseResponse:
@@ -103,7 +101,7 @@ class Operator:
 
     def _own_findings(self) -> Iterator[pb.Finding]:
         yield passed("daemon", f"version {__version__} answers")
-        if problem := self._running.config_error:
+        if problem := self._reloads.problem:
             yield failed(
                 "daemon", f"it turned the last reload down: {problem}", "correct that; systemctl reload nodecred"
             )

@@ -30,6 +30,7 @@ class Jobs:
         self.failed = False
         self._running: dict[Hashable, asyncio.Task[None]] = {}
         self._ending: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[None]] = set()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stop.set)
 
@@ -45,6 +46,11 @@ class Jobs:
                 self._running[key] = asyncio.create_task(job())
                 self._running[key].add_done_callback(self._check)
 
+    def do_once(self, chore: Coroutine[Any, Any, None]) -> None:
+        """For tidying up, which nothing waits for. The loop logs a failure, and the process goes on."""
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
+
     async def ended(self) -> None:
         """Waits for the jobs that were told to end."""
         if self._ending:
@@ -55,12 +61,6 @@ class Jobs:
             log.unexpected(error)
             self.failed = True
             self.stop.set()
-
-
-def on_hangup(reload: Callable[[], None]) -> None:
-    """The command holds SIGHUP back while the process starts. One that came meanwhile arrives now."""
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
 def run(component: str, main: Callable[[Jobs], Coroutine[Any, Any, None]]) -> int:
