@@ -16,12 +16,16 @@ from broker.core.source import Grant, Key
 PATIENCE = 3.0
 # A younger credential is not minted again just because a client seems to have had it rejected.
 MIN_AGE_TO_REPLACE = 30.0
+# The longest that the entries go without being looked at, when none is due.
+MAX_REST = 60.0
 
 
 class Cache:
     def __init__(self, mint: Callable[[Grant], Awaitable[Credential]], entries: Entries, clock: Clock) -> None:
         self._mint, self._entries, self._clock = mint, entries, clock
         self._flights: set[asyncio.Task[None]] = set()
+        # By the wall clock and the monotonic one. Nothing is due until either says so.
+        self._rest_until = 0.0, 0.0
 
     def entries(self) -> Iterable[Entry]:
         return self._entries.all.values()
@@ -63,9 +67,17 @@ class Cache:
     def renew_due(self) -> None:
         self._entries.expire()
         now, monotonic = self._time()
-        for entry in [entry for entry in self.entries() if entry.is_due(now, monotonic)]:
-            if self.is_kept_fresh(entry, monotonic):
+        if now < self._rest_until[0] and monotonic < self._rest_until[1]:
+            return
+        rest = MAX_REST
+        for entry in list(self.entries()):
+            wait = entry.due_in(now, monotonic)
+            if wait <= 0 and self.is_kept_fresh(entry, monotonic):
                 self._start_mint(entry)
+            # Any other that is due waits for its mint to end, or for a caller to start one.
+            if wait > 0 or entry.error:
+                rest = min(rest, wait)
+        self._rest_until = now + rest, monotonic + rest
 
     def is_kept_fresh(self, entry: Entry, monotonic: float) -> bool:
         """Watched, or used within one lifetime: clients keep a token for most of its life before they ask again."""
@@ -124,6 +136,7 @@ class Cache:
             entry.hold(credential, min(due, issued_at + source.fresh_for), self._clock)
         finally:
             entry.flight = None
+        self._rest_until = 0.0, 0.0
         self._entries.save(entry)
         entry.wake_watchers()
 

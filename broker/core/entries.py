@@ -52,7 +52,10 @@ class Entry:
         return held if held and is_servable(held, now) and monotonic + self.wall_lead < serve_until(held) else None
 
     def is_due(self, now: float, monotonic: float) -> bool:
-        return now >= self.renew_at or monotonic + self.wall_lead >= self.renew_at
+        return self.due_in(now, monotonic) <= 0
+
+    def due_in(self, now: float, monotonic: float) -> float:
+        return self.renew_at - max(now, monotonic + self.wall_lead)
 
     def wake_watchers(self) -> None:
         for watcher in self.watchers:

@@ -72,6 +72,21 @@ async def test_renewal_stops_when_an_entry_goes_unused(rig):
     assert not rig.entries.all and not list((rig.folder / "cache").iterdir())
 
 
+async def test_entries_are_not_looked_at_each_second_but_a_short_life_or_a_clock_step_is_noticed(rig, monkeypatch):
+    await rig.get()
+    looks, entries = [], rig.cache.entries
+    monkeypatch.setattr(rig.cache, "entries", lambda: looks.append(1) or entries())
+    await rig.run_for(600)
+    assert len(looks) == 10
+    rig.clock.wall += 1500
+    await rig.run_for(2)
+    assert len(rig.source.calls) == 2
+    rig.source.lifetime = 10
+    await rig.get(scope="short")
+    await rig.run_for(6)
+    assert len(rig.source.calls) == 4
+
+
 async def test_an_on_demand_source_mints_only_when_asked(rig):
     rig.source.on_demand = True
     await rig.get()

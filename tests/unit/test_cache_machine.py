@@ -67,6 +67,9 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 20, 290, 580, 700]))
     def wait(self, seconds):
         self.runner.run(self.rig.run_for(seconds, step=seconds))
+        cache, now, monotonic = self.rig.cache, self.rig.clock.now(), self.rig.clock.monotonic()
+        wanted = [entry for entry in cache.entries() if cache.is_kept_fresh(entry, monotonic)]
+        assert not [entry for entry in wanted if entry.is_due(now, monotonic) and entry.retry_at <= monotonic]
 
     @rule(seconds=st.sampled_from([-5000, -60, 60, 590, 5000]))
     def step_the_clock(self, seconds):
