@@ -22,17 +22,22 @@ class Fleet:
         for name in ("boot", "jwt", "account", "acr", "agent", "baked"):
             busy.daemon.get(name)
         busy.daemon.get("gar", registry="gcr.io")
-        self._pods = [self._start_pod()]
+        self._pods = self._start_pods(1)
         assert busy.daemon.http(f"/v1/pods/{self._pods[0]}/login")[0] == 200
         before = resident_mib(self.pid)
-        self._pods += [self._start_pod() for _ in range(size - 1)]
+        self._pods += self._start_pods(size - 1)
         self.added_mib = resident_mib(self.pid) - before
 
     def hit_ms(self):
         return self._cpu_ms(lambda number: self._ask(self._pods[number].azure_token), USUAL)
 
     def new_pod_ms(self):
-        return self._cpu_ms(lambda _: self._busy.node.stop_pod(self._start_pod()), 10)
+        return self._cpu_ms(lambda _: self._roll_out(1), 10)
+
+    def rollout_ms(self):
+        """For each pod, when a fiftieth of them are replaced together."""
+        count = len(self._pods) // 50
+        return self._cpu_ms(lambda _: self._roll_out(count), 1) / count
 
     def idle_percent(self):
         return self._cpu_ms(lambda _: time.sleep(1), IDLE_SECONDS) / 10
@@ -43,11 +48,16 @@ class Fleet:
             work(number)
         return 1000 * (cpu_seconds(self.pid) - before) / times
 
-    def _start_pod(self):
-        pod = self._busy.start_pod(f"app-{next(self._numbers)}")
-        self._ask(pod.azure_token)
-        self._ask(pod.google)
-        return pod
+    def _roll_out(self, count):
+        for pod in self._start_pods(count):
+            self._busy.node.stop_pod(pod)
+
+    def _start_pods(self, count):
+        pods = [self._busy.start_pod(f"app-{next(self._numbers)}") for _ in range(count)]
+        for pod in pods:
+            self._ask(pod.azure_token)
+            self._ask(pod.google)
+        return pods
 
     @staticmethod
     def _ask(call):

@@ -31,6 +31,25 @@ ARM = "https://management.azure.com"
 GOOGLE_ACCOUNT = "instance/service-accounts/default"
 
 
+def _field(number, content):
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+# A real list has each pod's labels (field 5) and annotations (6) too, and they are most of its size.
+_LISTED_TOO = b"".join(
+    _field(number, _field(1, key.encode()) + _field(2, b"x" * size))
+    for number, key, size in (
+        (5, "app.kubernetes.io/name", 16),
+        (5, "pod-template-hash", 10),
+        (5, "io.kubernetes.pod.name", 32),
+        (5, "io.kubernetes.pod.namespace", 12),
+        (5, "io.kubernetes.pod.uid", 36),
+        (6, "kubernetes.io/config.seen", 30),
+        (6, "kubernetes.io/config.source", 3),
+    )
+)
+
+
 class StandInRuntime(sandboxes_pb2_grpc.RuntimeServiceServicer):
     """The three CRI calls that nodecred makes. Entered again, it comes back with the same sandboxes."""
 
@@ -81,7 +100,9 @@ class StandInRuntime(sandboxes_pb2_grpc.RuntimeServiceServicer):
             self.lists += 1
             if self._listing is None:
                 ready = (key for key, each in self._sandboxes.items() if each.state == cri.POD_SANDBOX_STATE_READY)
-                self._listing = cri.ListPodSandboxResponse(items=[{"id": key} for key in ready])
+                self._listing = cri.ListPodSandboxResponse()
+                for key in ready:
+                    self._listing.items.add(id=key).MergeFromString(_LISTED_TOO)
             return self._listing
 
     def PodSandboxStatus(self, request, context):
