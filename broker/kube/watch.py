@@ -19,8 +19,8 @@ from broker.kube.objects import Fields, Object
 PAGE_SIZE = 250
 MAX_PAGES = 2000
 MAX_EVENT_BYTES = 8 * 2**20
-# Each watch is short, so that a connection which died in silence is soon noticed.
-WATCH_SECONDS = (240, 300)
+# A healthy watch may say nothing at all, not even a bookmark. Only one that outlasts its time shows a dead connection.
+WATCH_SECONDS, WATCH_OVERRUN = (60, 80), 10
 MAX_BACKOFF = 5.0
 NOT_LISTED = "not listed yet"
 _METADATA_ONLY = f"{JSON};g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
@@ -119,8 +119,7 @@ class Watch(Generic[T]):
             "resourceVersion": self._version,
             "timeoutSeconds": str(seconds),
         }
-        # Bookmarks come every minute.
-        timeout = aiohttp.ClientTimeout(total=seconds + 10, sock_connect=5, sock_read=90)
+        timeout = aiohttp.ClientTimeout(total=seconds + WATCH_OVERRUN, sock_connect=5)
         accept = _METADATA_ONLY if self._metadata_only else JSON
         async with self._cluster.open("GET", self._path, params=params, timeout=timeout, accept=accept) as reply:
             self.problem = ""

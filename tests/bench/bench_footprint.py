@@ -11,7 +11,7 @@ from tests.lab.busy_node import BusyNode
 from tests.lab.simulated_pods import settled
 
 USUAL, TENFOLD = 250, 2500
-ROUNDS, IDLE_ROUNDS, IDLE_SECONDS = 9, 5, 10
+ROUNDS, IDLE_ROUNDS, IDLE_SECONDS = 15, 5, 10
 
 
 class Fleet:
@@ -41,6 +41,9 @@ class Fleet:
 
     def idle_percent(self):
         return self._cpu_ms(lambda _: time.sleep(1), IDLE_SECONDS) / 10
+
+    def complaints(self):
+        return sum(len(self._busy.daemon.events(level=level)) for level in ("warning", "error"))
 
     def _cpu_ms(self, work, times):
         before = cpu_seconds(self.pid)
@@ -78,9 +81,16 @@ def measure(folder):
 
         tenfold, peer = Fleet(stack.enter_context(BusyNode(folder / "b")), TENFOLD), "with 250 pods"
         yield Row("Memory that 2,500 pods add", "MiB", [tenfold.added_mib], peer, [usual.added_mib], at_most=10)
-        for work, cost in (("a cache hit", Fleet.hit_ms), ("a pod's start and end", Fleet.new_pod_ms)):
+        # Each should cost the same at either size, but for noise. A lone pod pays for a list of all sandboxes.
+        for work, cost, bound in (
+            ("a cache hit", Fleet.hit_ms, 1.15),
+            ("each pod of a rollout", Fleet.rollout_ms, 1.15),
+            ("a lone pod's start and end", Fleet.new_pod_ms, 1.5),
+        ):
             large, small = interleaved(ROUNDS, partial(cost, tenfold), partial(cost, usual))
-            # One piece of work should cost the same at either size, but for noise and the runtime's longer list.
-            yield Row(f"CPU for {work}, with 2,500 pods", "ms", large, peer, small, at_most=1.25)
+            yield Row(f"CPU for {work}, with 2,500 pods", "ms", large, peer, small, at_most=bound)
         large, small = interleaved(2, tenfold.idle_percent, usual.idle_percent)
         yield Row("Idle CPU, 2,500 pods", "% of a core", large, peer, small, at_most=10)
+        yield Row(
+            "Warnings and errors that both logged", "lines", [usual.complaints() + tenfold.complaints()], at_most=0
+        )

@@ -132,6 +132,22 @@ async def test_a_watch_that_cannot_go_on_lists_again(api, trouble):
     assert api.requests[-1].query["resourceVersion"] == "5"
 
 
+async def test_a_quiet_watch_ends_within_our_patience_and_only_one_that_overruns_is_trouble(api, monkeypatch, capsys):
+    patience, opened = [], (cluster := api.client()).open
+    cluster.open = lambda *args, **options: patience.append(options.get("timeout")) or opened(*args, **options)
+    api.answer, seen = in_turn(page(item("a")), *[lambda request: stream(request, stay=False)] * 2), Seen(api, cluster)
+    async with running(seen.watch.run()):
+        await until(lambda: len(api.requests) == 4)
+    for request, timeout in zip(api.requests[1:], patience[1:], strict=True):
+        assert int(request.query["timeoutSeconds"]) < (timeout.sock_read or timeout.total) <= 90
+    assert "cannot watch" not in capsys.readouterr().err
+
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
+    monkeypatch.setattr(watch, "WATCH_OVERRUN", 0.2)
+    async with running(seen.watch.run()):
+        await until(lambda: "cannot watch" in capsys.readouterr().err)
+
+
 async def test_watches_leave_the_connections_to_the_calls(api, monkeypatch):
     monkeypatch.setattr(client, "MAX_CONNECTIONS", 1)
     api.answer, cluster = lambda request: stream(request) if "watch" in request.query else page(), api.client()
