@@ -18,8 +18,12 @@ from broker.issuer.tokens import GROUP
 from broker.kube.cluster import Cluster
 from broker.kube.login import ClusterConfig
 
-# Where kubeadm, kops and AKS keep it.
-BOOTSTRAP_KUBECONFIGS = (Path("/etc/kubernetes/bootstrap-kubelet.conf"), Path("/var/lib/kubelet/bootstrap-kubeconfig"))
+# Where docs/bootstrap.md puts it, and where kubeadm, kops and AKS keep theirs.
+BOOTSTRAP_KUBECONFIGS = (
+    Path("/etc/kubernetes/nodecred.conf"),
+    Path("/etc/kubernetes/bootstrap-kubelet.conf"),
+    Path("/var/lib/kubelet/bootstrap-kubeconfig"),
+)
 
 
 def node_files(config: NodeConfig, kubelet_kubeconfigs: Sequence[Path]) -> Iterator[Finding]:

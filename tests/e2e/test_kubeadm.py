@@ -168,7 +168,7 @@ def test_kubeadm_joins_with_no_token_and_the_node_can_rejoin(control_plane, fold
         node.write(DROP_IN, block("bootstrap.md", "KUBELET_KUBECONFIG_ARGS"))
         shell(node, block("bootstrap.md", "systemctl restart kubelet"))
         joins_again(node)
-        shell(node, "nodecred doctor --kubelet-kubeconfig /etc/kubernetes/nodecred.conf")
+        assert "/etc/kubernetes/nodecred.conf uses the plugin" in shell(node, "nodecred doctor").stdout
     assert control_plane.journal("nodecred-issuer").count('"result": "approved"') == 2
 
 
