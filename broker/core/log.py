@@ -33,6 +33,11 @@ def audit(event: str, /, **fields: object) -> None:
 
 def unexpected(exception: BaseException, /, **fields: object) -> None:
     """Logs an exception's type and frames. Its text is left out, since it may quote a secret."""
+    if isinstance(exception, BaseExceptionGroup):
+        # A task group's own frames say nothing of what went wrong.
+        for each in exception.exceptions:
+            unexpected(each, **fields)
+        return
     frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(exception.__traceback__)]
     error("unexpected error", type=type(exception).__name__, frames=frames[-8:], **fields)
 

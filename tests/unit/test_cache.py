@@ -200,6 +200,22 @@ async def test_a_crash_in_a_source_shows_none_of_its_text(rig, capsys):
     assert "ValueError" in log and "hunter2" not in log + str(caught.value)
 
 
+async def test_a_crash_inside_a_task_group_is_logged_by_its_own_type_and_place(rig, capsys):
+    async def crash():
+        raise ValueError("hunter2")
+
+    async def mint(order):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(crash())
+
+    rig.source.mint = mint
+    with pytest.raises(UpstreamError):
+        await rig.get()
+    line = audit_lines(capsys)[0]
+    assert line["type"] == "ValueError" and line["frames"][-1] == f"{__file__}:{crash.__code__.co_firstlineno + 1}"
+    assert "hunter2" not in str(line)
+
+
 async def test_running_out_of_descriptors_is_named_wherever_it_strikes(rig, capsys):
     rig.source.error = OSError(errno.EMFILE, "Too many open files")
     with pytest.raises(UpstreamError, match="no file descriptors left"):
