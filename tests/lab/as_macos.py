@@ -42,6 +42,7 @@ if __name__ == "__main__":
     for module, names in LINUX_ONLY.items():
         for name in names:
             vars(module).pop(name, None)
+    os.process_cpu_count = os.cpu_count  # as Python 3.13 has it where there is no sched_getaffinity
     sysconfig.get_config_vars()  # it finds this build's by the platform
     socket.socket.getsockopt, sys.platform = getsockopt, "darwin"
     sys.addaudithook(hide_proc)
