@@ -12,6 +12,7 @@ from broker.config.reader import Reader
 from broker.core.clock import Clock
 from broker.kube.cluster import Cluster
 from broker.kube.login import ClusterConfig
+from broker.kube.watch import NOT_LISTED
 from broker.sinks.base import SinkContext
 from broker.sinks.sync_config import SecretSyncConfig
 from tests.lab import pki, seal
@@ -134,7 +135,8 @@ async def test_a_token_is_not_replaced_by_one_that_ends_sooner_or_has_ended(team
     # Seen from here the token has 24 minutes left, and a new one would have 4.
     clock.by = 0.6 * 3600
     async with in_process(team, folder, clock, lifetime="40m") as sink:
-        await until(lambda: (sink.status().renews_at or 0) > clock.now())
+        # A watch opens a moment after its list, and counts as failing until then.
+        await until(lambda: (sink.status().renews_at or 0) > clock.now() and sink.status().last_error != NOT_LISTED)
         assert not sink.status().failing
     async with in_process(team, folder, clock, lifetime="10m") as sink:
         await until(lambda: "check clocks" in sink.status().last_error)
