@@ -62,7 +62,7 @@ class Http:
     ) -> Reply:
         """A 2xx or 4xx reply. No answer, a redirect, 408, 429 and 5xx raise `UpstreamError`. A mapping is a form."""
         parts = urlsplit(url)
-        where = f"{self.service} at {parts.netloc}"
+        where, proxy = f"{self.service} at {parts.netloc}", None if self._direct else _proxy_for(parts)
         try:
             async with self._pool().request(
                 method,
@@ -71,8 +71,8 @@ class Http:
                 headers=headers,
                 data=data,
                 json=json,
-                ssl=self._tls.get() if parts.scheme == "https" else True,
-                proxy=None if self._direct else _proxy_for(parts),
+                ssl=self._tls.get() if parts.scheme == "https" or proxy else True,
+                proxy=proxy,
                 allow_redirects=False,
             ) as reply:
                 if reply.status in (408, 429) or reply.status // 100 not in (2, 4):

@@ -10,8 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from broker.core.credential import Secret
 from broker.core.errors import SetupError
 from broker.core.files import Unreadable, read_secret, read_text
@@ -127,6 +125,8 @@ def _without_kubeconfig(config: ClusterConfig) -> Settings:
 
 def kubeconfig_entries(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The cluster and the user of a kubeconfig's current context."""
+    import yaml  # nearly 1 MiB, which a daemon with no kubeconfig does without
+
     try:
         document = yaml.safe_load(read_text(path))
 

@@ -17,7 +17,7 @@ from broker.proto import broker_pb2, broker_pb2_grpc
 from tests.lab import seal
 from tests.lab.load import ask_at_once
 from tests.lab.processes import Process, run
-from tests.lab.product import BIN, Daemon, local_jwt, nodecred
+from tests.lab.product import BIN, ME, Daemon, local_jwt, nodecred
 from tests.lab.tools import tool
 
 V1, V1BETA1 = "client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"
@@ -157,10 +157,30 @@ def test_dev_mode_keeps_to_its_folder_and_says_what_to_type(folder):
     assert sorted(path.name for path in folder.iterdir()) == ["log", "my dir"]
 
 
+def test_the_daemon_loads_no_library_that_its_config_does_not_use(folder):
+    with Daemon(folder, {"a": local_jwt()}, env={"PYTHONPROFILEIMPORTTIME": 1}) as daemon:
+        daemon.get("a")
+    imported = {line.rpartition("|")[2].strip() for line in daemon.log().splitlines()}
+    assert "uvloop" in imported and not imported & {"typer", "rich", "yaml", "azure", "google.auth", "asn1crypto"}
+
+
+def test_an_upstream_with_no_ca_file_is_checked_against_the_systems_cas(cluster, folder):
+    cluster.service_account("default", "default")
+    (token_file := folder / "token").write_text(cluster.admin_token)
+    account = {"kind": "service-account", "namespace": "default", "service_account": "default", "allow": ME}
+    clusters = {"local": {"server": cluster.url, "token_file": token_file}}
+    with Daemon(folder / "usual", {"a": account}, clusters=clusters) as daemon:
+        assert "is not trusted" in daemon.http("/v1/credentials/a")[1]["message"]
+    with Daemon(
+        folder / "own", {"a": account}, clusters=clusters, env={"SSL_CERT_FILE": cluster.ca.cert_file}
+    ) as daemon:
+        assert daemon.http("/v1/credentials/a")[0] == 200
+
+
 def test_every_command_has_help_with_an_example():
     from typer.main import get_command
 
-    from broker.cli.main import app
+    from broker.cli.app import app
 
     assert nodecred("--version").stdout.startswith("nodecred 0.")
     assert "nodecred serve --dev" in nodecred("--help").stdout

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from typer.main import get_command
 
-from broker.cli.main import app
+from broker.cli.app import app
 from broker.config.load import load
 from broker.config.schema import json_schema
 from tests.lab.seal import CHECKOUT

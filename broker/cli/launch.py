@@ -1,0 +1,72 @@
+"""Starts the daemon or the issuer, with no more in memory than it needs."""
+
+import importlib
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from broker.config.node import NodeConfig
+
+
+def run_daemon(config_file: Path | None) -> NoReturn:
+    """With no file, as `serve --dev`."""
+    _before_imports()
+    from broker.config.load import load_node
+    from broker.daemon import process
+    from broker.daemon.node import NodeDaemon
+
+    file = config_file and config_file.absolute()
+    config, on_ready = (load_node(file), lambda metrics: None) if file else _dev_mode()
+    sys.exit(process.run("daemon", lambda jobs: NodeDaemon(config, file, jobs).run(on_ready)))
+
+
+def run_issuer(config_file: Path) -> NoReturn:
+    _before_imports()
+    from broker.config.load import load_issuer
+    from broker.daemon import process
+    from broker.daemon.issuer import IssuerDaemon
+
+    config = load_issuer(config_file)
+    sys.exit(process.run("issuer", lambda jobs: IssuerDaemon(config, jobs, config_file.absolute()).run()))
+
+
+def _before_imports() -> None:
+    # A reload that comes this early must wait, and not kill the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    # On import, aiohttp reads the system's CAs into 2 MiB of TLS contexts. Each of our calls brings its own.
+    given, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), os.devnull
+    importlib.import_module("aiohttp")
+    if given is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = given
+
+
+def _dev_mode() -> tuple["NodeConfig", Callable[[str], None]]:
+    from broker.client import DEFAULT_DIR
+    from broker.config.node import NodeConfig, NodeSettings
+    from broker.core.policy import Rule
+    from broker.sources.local_jwt import LocalJwt
+
+    given = os.environ.get("NODECRED_DIR")
+    folder = Path(given or (DEFAULT_DIR if os.geteuid() == 0 else tempfile.mkdtemp(prefix="nodecred-"))).absolute()
+    node = NodeSettings("dev", folder, folder / "private", folder / "state", metrics="127.0.0.1:0")
+    credential = LocalJwt(kind="local-jwt", allow=(Rule(uid=os.geteuid()),))
+
+    def print_next_steps(metrics: str) -> None:
+        steps = [
+            f"export NODECRED_DIR={shlex.quote(str(folder))}",
+            "nodecred get dev",
+            "nodecred-exec dev",
+            "nodecred status",
+            f"curl http://{metrics}/.well-known/jwks.json",
+        ]
+        print("\nServing the credential dev. In another terminal:\n", *steps, sep="\n  ", end="\n\n", flush=True)
+
+    return NodeConfig(node, credentials={"dev": credential}), print_next_steps
