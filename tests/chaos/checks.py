@@ -11,7 +11,7 @@ from http.client import HTTPException
 
 from tests.bench.harness import resident_mib
 from tests.chaos.callers import NOBODY, Failed
-from tests.chaos.faults import CLOCK_STEP, DOWN, FULL_DISK, LARGEST_STEP_BACK, NO_DESCRIPTORS
+from tests.chaos.faults import CLOCK_STEP, DOWN, FULL_DISK, HANG, LARGEST_STEP_BACK, NO_DESCRIPTORS
 from tests.lab.clouds.tokens import unverified_claims
 
 OWN, UNEXPIRED, AVAILABLE, NO_LEAK, BOUNDED, FLAT = "own", "unexpired", "available", "no leak", "bounded", "flat"
@@ -58,14 +58,21 @@ class Checks:
         was_slow = self._faults.during(
             f"{CLOCK_STEP} back", started - self._busy.lifetime - LARGEST_STEP_BACK, time.time()
         )
-        now = started + (offset if offset > 0 else -LARGEST_STEP_BACK * was_slow)
+        now = started + (offset if offset > 0 else -LARGEST_STEP_BACK * bool(was_slow))
         if caller.asks_the_daemon and got.expires_at <= now:
             self.violations[UNEXPIRED].append(f"{caller.name} got a token {now - got.expires_at:.0f} s past its expiry")
 
     def _judge_failure(self, caller, error, held, held_since, started):
         during, now = self._faults.during, time.time()
         could_not_save = during(FULL_DISK, held_since - self._busy.lifetime, now) and during(DOWN, held_since, now)
-        holds = now < held.expires_at - LAST_MOMENTS and not could_not_save and not during(CLOCK_STEP, held_since, now)
+        # Entra ID says how long a token lasts, not from when. The SDK counts from its request, even one that hung.
+        hangs = during(HANG, held_since - 1, held_since + 1) if caller.name == "azure metadata" else []
+        late = sum(min(each.end, now) - each.start for each in hangs)
+        holds = (
+            now < held.expires_at - late - LAST_MOMENTS
+            and not could_not_save
+            and not during(CLOCK_STEP, held_since, now)
+        )
         up = not during(DOWN, started, now) and not during(NO_DESCRIPTORS, started, now)
         if holds and up and getattr(error, "code", "") not in ("limited", "not_yet"):
             self.violations[AVAILABLE].append(f"{caller.name}, with {held.expires_at - now:.0f} s left: {error!r}")

@@ -11,6 +11,7 @@ from functools import partial
 from tests.lab.product import local_jwt
 
 DOWN, NO_DESCRIPTORS, CLOCK_STEP, FULL_DISK = "daemon killed", "no descriptors", "clock step", "full disk"
+HANG = "clouds hang"
 LARGEST_STEP_BACK = 45
 
 
@@ -48,7 +49,9 @@ class Faults:
         window.end = time.time()
 
     def during(self, prefix, start, end):
-        return any(each.name.startswith(prefix) and each.start <= end and start <= each.end for each in self.windows)
+        return [
+            each for each in self.windows if each.name.startswith(prefix) and each.start <= end and start <= each.end
+        ]
 
     @contextlib.contextmanager
     def _spoil_clouds(self, kind):
