@@ -125,10 +125,12 @@ def _without_kubeconfig(config: ClusterConfig) -> Settings:
 
 def kubeconfig_entries(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The cluster and the user of a kubeconfig's current context."""
+    # First, so that a lack of descriptors meets the read, which explains it, and not the import.
+    text = read_text(path)
     import yaml  # nearly 1 MiB, which a daemon with no kubeconfig does without
 
     try:
-        document = yaml.safe_load(read_text(path))
+        document = yaml.safe_load(text)
 
         def entry(kind: str, name: str) -> dict[str, Any]:
             return dict(next(each[kind] for each in document[f"{kind}s"] if each["name"] == name))
