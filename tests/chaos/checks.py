@@ -68,11 +68,9 @@ class Checks:
         # Entra ID says how long a token lasts, not from when. The SDK counts from its request, even one that hung.
         hangs = during(HANG, held_since - 1, held_since + 1) if caller.name == "azure metadata" else []
         late = sum(min(each.end, now) - each.start for each in hangs)
-        holds = (
-            now < held.expires_at - late - LAST_MOMENTS
-            and not could_not_save
-            and not during(CLOCK_STEP, held_since, now)
-        )
+        # It may have been minted in a step, up to one pause before its caller first saw it.
+        stepped = during(CLOCK_STEP, held_since - caller.pause - 1, now)
+        holds = now < held.expires_at - late - LAST_MOMENTS and not could_not_save and not stepped
         up = not during(DOWN, started, now) and not during(NO_DESCRIPTORS, started, now)
         if holds and up and getattr(error, "code", "") not in ("limited", "not_yet"):
             self.violations[AVAILABLE].append(f"{caller.name}, with {held.expires_at - now:.0f} s left: {error!r}")
