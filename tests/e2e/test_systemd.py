@@ -114,7 +114,11 @@ def test_the_watchdog_replaces_a_frozen_daemon_while_its_caller_waits(machine):
     pid = machine.show("nodecred", "MainPID")
     machine.run("kill", "-STOP", pid)
     assert "token" in machine.run("nodecred-exec", "a", env={"NODECRED_TIMEOUT": 50}).stdout
-    assert machine.show("nodecred", "MainPID") != pid and "Watchdog timeout" in machine.journal("nodecred")
+    # systemd wakes the daemon to abort it. If another thread takes the signal, the loop may answer before it dies.
+    wait_for(lambda: machine.show("nodecred", "MainPID") not in (pid, "0"), "the new daemon")
+    wait_for(lambda: machine.is_active("nodecred"), "it to be ready")
+    journal = machine.journal("nodecred")
+    assert "Watchdog timeout" in journal and "(most recent call first)" in journal
 
 
 def test_a_metrics_address_or_a_folder_that_the_units_lack_does_not_stop_the_daemon(machine, config):
