@@ -39,12 +39,12 @@ def test_install_upgrade_and_removal(folder):
         assert machine.run("nodecred", "--version").stdout == "nodecred 0.0.1\n"
         config.write_text(good)
 
-        with steady_callers(machine, "a") as calls:
+        with steady_callers(machine, "a") as each_is_answered:
             for bundle, version in ((new, "0.0.2"), (new, "0.0.2"), ("/opt/nodecred/previous", "0.0.1")):
                 machine.run(f"{bundle}/install.sh")
                 assert json.loads(machine.run("nodecred", "status", "--json").stdout)["version"] == version
                 assert machine.run("nodecred", "get", "a").stdout == token
-        assert [set(lines) for lines in calls.values()] == [{"ok"}, {"ok"}], calls
+                each_is_answered()
 
         machine.systemctl("disable", "--now", "nodecred", "nodecred.socket")
         machine.run(new / "install.sh")

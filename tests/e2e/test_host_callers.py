@@ -9,7 +9,7 @@ import pytest
 
 from broker.callers import process
 from broker.core.caller import HostProcess, Stranger
-from tests.lab.processes import Process, run
+from tests.lab.processes import Process, run, wait_for
 from tests.lab.product import Daemon, local_jwt
 from tests.lab.tools import needs_root, system_tool
 
@@ -84,8 +84,12 @@ def test_a_reused_pid_does_not_lend_its_new_owners_identity(server, folder, guar
     needs_root()
     # Without a pidfd, an heir that is already there at accept can be told apart only by its IDs.
     heir_ids = {"user": 1000} if guard == "start time" else {}
-    pid = int(run([sys.executable, "-c", CONNECT_AND_LEAVE, server.getsockname()]).stdout)
-    Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
-    with Process(["sleep", "30"], folder / "heir.log", **heir_ids) as heir, server.accept()[0] as connection:
-        assert heir.pid == pid
-        assert isinstance(process.inspect(connection).place, Stranger)
+
+    def place_after_reuse():
+        """None if another program's new thread took the number first."""
+        pid = int(run([sys.executable, "-c", CONNECT_AND_LEAVE, server.getsockname()]).stdout)
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+        with Process(["sleep", "30"], folder / "heir.log", **heir_ids) as heir, server.accept()[0] as connection:
+            return process.inspect(connection).place if heir.pid == pid else None
+
+    assert isinstance(wait_for(place_after_reuse, "the PID to be reused"), Stranger)

@@ -116,7 +116,7 @@ def test_a_restart_during_an_outage_harms_nobody(team, cluster):
 
 def test_sigterm_finishes_the_requests_in_flight(team, cluster):
     with ThreadPoolExecutor() as pool:
-        cluster.api_server.signal(signal.SIGSTOP)
+        cluster.api_server.freeze()
         try:
             over_http, over_grpc = pool.submit(team.http, "/v1/credentials/team"), pool.submit(team.get, "other")
             wait_for(lambda: team.metric("nodecred_requests_in_flight") == 2, "both requests to arrive")
@@ -157,7 +157,7 @@ def test_a_private_dir_that_is_someone_elses_folder_is_refused_untouched(folder)
 
 
 def test_a_stream_gives_up_on_a_frozen_daemon(daemon):
-    daemon.signal(signal.SIGSTOP)
+    daemon.freeze()
     with daemon.client(0.3) as client, pytest.raises(NodecredError, match="no answer"):
         next(client.watch("kept"))
 

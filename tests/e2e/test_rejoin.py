@@ -41,7 +41,7 @@ def lab(module_folder):
         for kubelet in kubelets.values():
             kubelet.wait_certificate(other_than=kubelet.certificate())
         for role, kubelet in kubelets.items():
-            kubelet.process.signal(signal.SIGSTOP) if role == "suspended" else kubelet.stop_kubelet()
+            kubelet.process.freeze() if role == "suspended" else kubelet.stop_kubelet()
         last = max(each.certificate().not_valid_after_utc for each in kubelets.values())
         wait_for(lambda: datetime.now(UTC) > last, "the certificates to expire")
         yield cluster, issuer, kubelets

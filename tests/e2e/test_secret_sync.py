@@ -122,6 +122,8 @@ async def test_the_token_passes_esos_calls_before_and_after_a_renewal_by_the_gra
         assert sink.status().expires_at == claims["exp"]
         assert 0.4 * 3600 < sink.status().renews_at - claims["iat"] < 0.6 * 3600
 
+        # The API server's clock is not ahead, and a token from the same second would end no later.
+        await until(lambda: time.time() > claims["iat"] + 1)
         clock.by = 0.6 * 3600
         second = await asyncio.to_thread(team.wait_token, namespace, other_than=first)
         assert unverified_claims(second)["exp"] > claims["exp"]

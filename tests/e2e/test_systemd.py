@@ -90,12 +90,13 @@ def test_a_real_kubelet_joins_through_the_units(machine, config, cluster, issuer
 
 def test_twenty_restarts_and_twenty_reloads_fail_no_call(machine):
     pids, token = set(), machine.run("nodecred", "get", "a").stdout
-    with steady_callers(machine, "a") as calls:
+    with steady_callers(machine, "a") as each_is_answered:
         for _ in range(20):
             machine.systemctl("restart", "nodecred")
             machine.systemctl("reload", "nodecred")
             pids.add(machine.show("nodecred", "MainPID"))
-    assert len(pids) == 20 and all(len(lines) >= 20 and set(lines) == {"ok"} for lines in calls.values()), calls
+            each_is_answered()
+    assert len(pids) == 20
     assert machine.journal("nodecred").count('"reloaded the config"') == 20
     assert machine.run("nodecred", "get", "a").stdout == token
 

@@ -57,6 +57,11 @@ class Process:
     def signal(self, number):
         self._child.send_signal(number)
 
+    def freeze(self):
+        """SIGSTOP. Its threads run on for a moment after the signal, so this waits until all have stopped."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
     def wait(self, timeout=30):
         return self._child.wait(timeout)
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.lab import cgroups, guard, launch, seal
-from tests.lab.processes import Process, run
+from tests.lab.processes import Process, run, wait_for
 from tests.lab.tools import needs_root, system_tool
 
 UNITS = "/etc/systemd/system"
@@ -170,18 +170,21 @@ def _write(path, text, mode=0o644):
 
 @contextlib.contextmanager
 def steady_callers(machine, credential):
-    """Calls through each socket, again and again. Afterwards the dict has each caller's outcomes: "ok" or an error."""
-    commands = {"http.sock": f"nodecred-exec {credential}", "broker.sock": f"nodecred get {credential}"}
+    """Calls through each socket, again and again, and no call may fail. Gives a function that waits for one more."""
+    commands = f"nodecred-exec {credential}", f"nodecred get {credential}"
     # Each call has a parent of its own: one that asks the shim twice is taken to have had its token rejected.
     loop = "until [ -e /run/enough ]; do ({} >/dev/null && echo ok || echo failed); sleep 0.1; done"
     machine.path("/run/enough").unlink(missing_ok=True)
-    outcomes = {}
     with contextlib.ExitStack() as stack:
-        callers = {
-            door: stack.enter_context(machine.popen("sh", "-c", loop.format(each))) for door, each in commands.items()
-        }
-        yield outcomes
+        callers = [stack.enter_context(machine.popen("sh", "-c", loop.format(each))) for each in commands]
+
+        def each_is_answered():
+            before = {caller: caller.log() for caller in callers}
+            wait_for(lambda: all(caller.log() != log for caller, log in before.items()), "a call on each socket", 60)
+
+        each_is_answered()
+        yield each_is_answered
         machine.write("/run/enough", "")
-        for door, caller in callers.items():
+        for caller in callers:
             caller.wait(60)
-            outcomes[door] = caller.log().splitlines()
+            assert set(caller.log().splitlines()) == {"ok"}, caller.log()

@@ -182,13 +182,18 @@ async def test_an_oversize_token_is_not_served(rig):
 
 
 async def test_a_stalled_source_times_out_and_never_delays_another(rig, monkeypatch):
-    monkeypatch.setattr(minter, "MINT_TIMEOUT", 0.3)
     rig.offer("b")
     rig.source.gate.clear()
     stalled = [asyncio.create_task(rig.get(caller=pod(f"p{number}"))) for number in range(100)]
     await settle()
     assert len(rig.source.calls) == minter.MAX_MINTS_AT_ONCE
     assert await rig.get("b") and not any(task.done() for task in stalled)
+    rig.source.gate.set()
+    await asyncio.gather(*stalled)
+
+    monkeypatch.setattr(minter, "MINT_TIMEOUT", 0.05)
+    rig.source.gate.clear()
+    stalled = [rig.get(caller=pod(f"q{number}")) for number in range(100)]
     assert all("no answer in" in str(error) for error in await asyncio.gather(*stalled, return_exceptions=True))
 
 
