@@ -25,6 +25,8 @@ def build(output: Path) -> str:
         subprocess.run([sys.executable, "-m", "pip", *map(str, wheels)], check=True)
         for name in ("systemd", "docs", "deploy/monitoring"):
             shutil.copytree(CHECKOUT / name, bundle / Path(name).name)
+        # The docs and doctor name these by their paths in the checkout.
+        shutil.copytree(CHECKOUT / "deploy", bundle / "deploy", ignore=shutil.ignore_patterns("bundle", "Dockerfile*"))
         for name in ("deploy/bundle/install.sh", "deploy/config.example.toml", "LICENSE"):
             shutil.copy(CHECKOUT / name, bundle)
         version = next((bundle / "wheels").glob("nodecred-*")).name.split("-")[1]

@@ -32,7 +32,7 @@ unpack() {
     # With no site module and no PYTHON* variables, a shim starts sooner and its caller cannot inject code.
     sed -i "1c#!$release/bin/python -IS\nimport sys; sys.path.append('$release/lib/$python/site-packages')" "$release/bin/$shim"
   done
-  cp -r docs monitoring systemd config.example.toml release install.sh "$release/"
+  cp -r deploy docs monitoring systemd config.example.toml release install.sh "$release/"
   touch "$release/complete"
 }
 

@@ -26,6 +26,7 @@ def test_install_upgrade_and_removal(folder):
         old, new = unpacked(folder, "0.0.1"), unpacked(folder, "0.0.2")
         before = files(machine)
         assert "systemctl enable --now nodecred" in machine.run(old / "install.sh", timeout=200).stdout
+        assert machine.run("grep", "kind: ClusterRole", "/opt/nodecred/current/deploy/rbac/node.yaml").stdout
         config = write_toml(machine.path("/etc/nodecred/config.toml"), {"credentials": {"a": local_jwt()}})
         machine.systemctl("enable", "--now", "nodecred")
         token = machine.run("nodecred", "get", "a").stdout
