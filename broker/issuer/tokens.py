@@ -8,10 +8,10 @@ from datetime import datetime
 
 from broker.attest.base import AttestedNode
 from broker.core import log
+from broker.core.batches import Batches
 from broker.core.clock import Clock, rfc3339
 from broker.core.credential import Secret
 from broker.core.errors import BrokerError, UpstreamError
-from broker.issuer.batches import Batches
 from broker.issuer.rbac_guard import ANY_TOKEN_ID, refuse_if_stock_approver_would_approve
 from broker.kube.cluster import ApiError, Cluster
 from broker.kube.objects import Object

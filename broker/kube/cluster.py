@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from broker import __version__
+from broker.core.batches import Batches
 from broker.core.credential import Credential, Secret
 from broker.core.errors import GARBAGE, UpstreamError
 from broker.core.replies import read_within, retry_after
@@ -42,6 +43,7 @@ class Cluster:
         self._chain = chain
         self._rejected: float | None = None
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
+        self._readiness = Batches[None](self._ask_if_ready)
 
     async def call(
         self,
@@ -109,9 +111,22 @@ class Cluster:
                 f"cluster {self.name}: {login.server} sent something other than the API's JSON"
             ) from None
 
+    async def is_ready(self) -> bool:
+        """Whether its 403s can be believed. A starting server listens before it has loaded its RBAC rules."""
+        try:
+            await self._readiness.check(None)
+        except ApiError as error:
+            # A proxy that lacks the route cannot tell. A 403 does: RBAC itself opens the route to everyone.
+            return error.status == 404
+        return True
+
     async def close(self) -> None:
         for session in self._sessions.values():
             await session.close()
+
+    async def _ask_if_ready(self, _: list[None]) -> None:
+        async with self.open("GET", "/readyz") as reply:
+            await self._read(reply)
 
     def _pool(self, for_watches: bool) -> aiohttp.ClientSession:
         if for_watches not in self._sessions:

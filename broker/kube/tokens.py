@@ -16,6 +16,8 @@ from broker.kube.objects import Fields
 
 # Asked for exactly this, a server may grant a year and report an hour.
 _EXTENDED_LIFETIME = 3607
+# The node authorizer's words for a pod that it has not heard of.
+_UNKNOWN_POD = "no relationship found"
 _TOKEN = Format(rf"[!-~]{{1,{MAX_TOKEN_LENGTH}}}", "a token")
 
 
@@ -42,9 +44,9 @@ async def request_token(
         spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Pod", "name": bound_to.name, "uid": bound_to.uid}
     path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
     try:
-        granted = (await cluster.call("POST", path, _Reply, {"spec": spec})).status
+        granted = (await _post(cluster, path, {"spec": spec})).status
     except ApiError as error:
-        if bound_to and (error.status == 404 or "no relationship found" in error.message):
+        if bound_to and (error.status == 404 or _UNKNOWN_POD in error.message):
             raise NotYet(f"the API server does not know {bound_to.label} or its account yet; ask again") from None
         if error.status in (400, 403, 404, 409, 422):
             raise Refused(f"no token for {namespace}/{account}: {error.message}; see nodecred doctor") from None
@@ -55,3 +57,15 @@ async def request_token(
         )
     # The server may grant less than was asked.
     return Credential(Secret(granted.token), granted.expiration_timestamp.timestamp())
+
+
+async def _post(cluster: Cluster, path: str, body: object) -> _Reply:
+    """A refusal evicts, so a 403 comes out only if the server said it after it was ready."""
+    try:
+        return await cluster.call("POST", path, _Reply, body)
+    except ApiError as error:
+        if error.status != 403 or _UNKNOWN_POD in error.message:
+            raise
+        if not await cluster.is_ready():
+            raise UpstreamError(f"{error.message}; its /readyz fails, so it may be starting; ask again") from None
+    return await cluster.call("POST", path, _Reply, body)

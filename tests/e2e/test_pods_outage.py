@@ -1,5 +1,13 @@
-"""Pods and their cloud tokens while the API server is down."""
+"""Tokens while the API server is down, and while it comes back."""
 
+import asyncio
+import contextlib
+
+from broker.core.errors import UpstreamError
+from broker.kube import cluster as client
+from broker.kube.login import ClusterConfig
+from broker.kube.tokens import request_token
+from tests.lab import pki
 from tests.lab.clouds.federated import CLIENT_ID, GKE_ACCOUNT, Clouds
 from tests.lab.cluster import Cluster
 from tests.lab.processes import wait_for
@@ -40,3 +48,28 @@ def test_known_pods_keep_their_tokens_through_an_outage_and_a_restart(folder):
             cluster.api("DELETE", leaves.path, params={"gracePeriodSeconds": 0})
             cache = daemon.private_dir / "cache"
             wait_for(lambda: not any(leaves.uid in each.read_text() for each in cache.iterdir()), "its tokens to go")
+
+
+async def test_the_403s_of_a_starting_api_server_are_no_refusal(folder):
+    """It listens before it has loaded its RBAC rules. A refusal would evict tokens that are still good."""
+    with Cluster(folder) as cluster:
+        cluster.service_account("default", "default")
+        cluster.bind("cluster-admin", "minters")
+        own = cluster.ca.issue("minter", hosts=(), name_in_subject=pki.subject("minter", "minters"))
+        kubeconfig = cluster.kubeconfig("minter", client_certificate=own.cert_file, client_key=own.key_file)
+        api, problems = client.Cluster("lab", ClusterConfig(kubeconfig=kubeconfig)), set()
+
+        async def ask_until_served():
+            while True:
+                try:
+                    return await request_token(api, "default", "default", 600)
+                except UpstreamError as error:
+                    problems.add(error.message)
+                    await asyncio.sleep(0.005)
+
+        # The lab's server has few rules to load, so a start can pass with no 403.
+        async with contextlib.AsyncExitStack() as stack, asyncio.timeout(200):
+            stack.push_async_callback(api.close)
+            while not any("403" in each for each in problems):
+                cluster.kill_api()
+                await asyncio.gather(asyncio.to_thread(cluster.start_api), *(ask_until_served() for _ in range(4)))

@@ -180,7 +180,6 @@ async def test_a_token_has_the_granted_expiry_and_the_lifetime_that_hides_a_year
         ({"status": {}}, None, UpstreamError),
         (500, None, UpstreamError),
         (401, None, UpstreamError),
-        (403, None, Refused),
         (404, None, Refused),
         (404, Pod("uid", "ns", "pod"), NotYet),
     ],
@@ -189,3 +188,17 @@ async def test_only_a_definite_no_counts_as_a_refusal(api, reply, pod, error):
     api.answer = lambda _: status(reply) if isinstance(reply, int) else reply
     with pytest.raises(error):
         await request_token(api.client(), "ns", "account", 600, bound_to=pod)
+
+
+@pytest.mark.parametrize(
+    ("readyz", "error"), [(200, Refused), (404, Refused), (500, UpstreamError), (403, UpstreamError)]
+)
+async def test_a_403_is_a_refusal_unless_the_server_is_not_ready(api, readyz, error):
+    api.answer = lambda request: status(readyz) if request.path == "/readyz" else status(403, "the reason")
+    with pytest.raises(error, match="the reason"):
+        await request_token(api.client(), "ns", "account", 600)
+
+
+async def test_a_403_from_just_before_the_server_was_ready_is_no_refusal(api):
+    api.answer = in_turn(status(403), b"ok", granted("good"))
+    assert (await request_token(api.client(), "ns", "account", 600)).token.reveal() == "good"

@@ -1,4 +1,4 @@
-"""Lets joins that come together share one question to the API server."""
+"""Lets callers that come together share one question to an upstream."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
