@@ -63,7 +63,7 @@ class Accounts:
 
 def _explained(error: BrokerError, pod: Pod) -> BrokerError:
     account = f"service account {pod.namespace}/{pod.service_account}"
-    if isinstance(error, ApiError) and error.status == 403 and "no relationship found" not in error.message:
+    if isinstance(error, ApiError) and error.status == 403 and not error.pod_is_unknown:
         advice = "nodes may from Kubernetes 1.34; on an older cluster, assign the identity in the config"
         return UpstreamError(f"this node may not read {account}: {advice}", cause=error.message)
     return NotYet(f"cannot read {account} yet; ask again", cause=error.message)

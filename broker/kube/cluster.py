@@ -31,6 +31,11 @@ class ApiError(UpstreamError):
 
     status = 0
 
+    @property
+    def pod_is_unknown(self) -> bool:
+        """The node authorizer has not heard yet of the pod that would give the node this right."""
+        return "no relationship found" in self.message
+
 
 class _Status(msgspec.Struct):
     message: str

@@ -16,8 +16,6 @@ from broker.kube.objects import Fields
 
 # Asked for exactly this, a server may grant a year and report an hour.
 _EXTENDED_LIFETIME = 3607
-# The node authorizer's words for a pod that it has not heard of.
-_UNKNOWN_POD = "no relationship found"
 _TOKEN = Format(rf"[!-~]{{1,{MAX_TOKEN_LENGTH}}}", "a token")
 
 
@@ -46,7 +44,7 @@ async def request_token(
     try:
         granted = (await _post(cluster, path, {"spec": spec})).status
     except ApiError as error:
-        if bound_to and (error.status == 404 or _UNKNOWN_POD in error.message):
+        if bound_to and (error.status == 404 or error.pod_is_unknown):
             raise NotYet(f"the API server does not know {bound_to.label} or its account yet; ask again") from None
         if error.status in (400, 403, 404, 409, 422):
             raise Refused(f"no token for {namespace}/{account}: {error.message}; see nodecred doctor") from None
@@ -64,7 +62,7 @@ async def _post(cluster: Cluster, path: str, body: object) -> _Reply:
     try:
         return await cluster.call("POST", path, _Reply, body)
     except ApiError as error:
-        if error.status != 403 or _UNKNOWN_POD in error.message:
+        if error.status != 403 or error.pod_is_unknown:
             raise
         if not await cluster.is_ready():
             raise UpstreamError(f"{error.message}; its /readyz fails, so it may be starting; ask again") from None

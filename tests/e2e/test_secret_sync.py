@@ -19,6 +19,7 @@ from tests.lab import pki, seal
 from tests.lab.clouds.gke import GkeWebhook
 from tests.lab.clouds.google import Google, principal
 from tests.lab.clouds.tokens import unverified_claims
+from tests.lab.fake_api import until
 from tests.lab.image import IMAGE
 from tests.lab.node import Node
 from tests.lab.pods import Pod, pod_manifest
@@ -78,12 +79,6 @@ async def in_process(team, folder, clock, **keys):
         await asyncio.wait([running])
         for cluster in clusters.values():
             await cluster.close()
-
-
-async def until(predicate):
-    async with asyncio.timeout(60):
-        while not predicate():
-            await asyncio.sleep(0.05)
 
 
 def settle(team):
